@@ -1,0 +1,103 @@
+"""One patch file: its header, and the files that it changes."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from email.header import decode_header, make_header
+from email.parser import HeaderParser
+from functools import cached_property
+from pathlib import PurePosixPath
+
+from scale_seq.errors import ToolError
+
+COMMON = "common"
+PACKAGE_PREFIX = "python/sglang/"
+
+_DIFF_START = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+_FILE_HEADER = re.compile(
+    rb"diff --git a/(?P<path>.+) b/(?P=path)\n(?:.* mode \d+\n)*"
+    rb"index (?P<before>[0-9a-f]{40})\.\.(?P<after>[0-9a-f]{40})"
+)
+
+
+def stays_inside(path: str) -> bool:
+    """Whether a relative path names something under the folder that it is joined to."""
+    parsed = PurePosixPath(path)
+    return bool(parsed.parts) and not parsed.is_absolute() and ".." not in parsed.parts
+
+
+@dataclass(frozen=True)
+class FileChange:
+    path: str  # Relative to the `sglang` package.
+    blob_before: str | None  # None when the patch adds the file.
+    blob_after: str | None  # None when the patch deletes it.
+    num_added_lines: int
+    num_removed_lines: int
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str  # The path under patches/, such as `common/model.patch`.
+    content: bytes  # With LF line ends.
+
+    @property
+    def is_common(self) -> bool:
+        return self.name.startswith(f"{COMMON}/")
+
+    @property
+    def header(self) -> str:
+        """The mail headers and the commit message."""
+        return _DIFF_START.split(self.content, maxsplit=1)[0].decode(errors="replace")
+
+    @property
+    def diff(self) -> bytes:
+        return b"".join(_DIFF_START.split(self.content)[1:])
+
+    @property
+    def body(self) -> str:
+        return self.header.partition("\n\n")[2].strip()
+
+    def field(self, name: str) -> str:
+        """A mail header such as `Subject`, unfolded and decoded; empty if it is absent."""
+        folded = HeaderParser().parsestr(self.header).get(name, "")
+        return str(make_header(decode_header(folded.replace("\n", ""))))
+
+    def missing_header_parts(self) -> list[str]:
+        missing = [] if self.field("Subject") else ["Subject:"]
+        return missing + [
+            label
+            for label in ("Why:", "Drop when:")
+            if not re.search(rf"^{label}\s+\S", self.body, re.MULTILINE)
+        ]
+
+    @cached_property
+    def changes(self) -> tuple[FileChange, ...]:
+        sections = _DIFF_START.split(self.content)[1:]
+        if not sections:
+            raise ToolError(f"{self.name} changes no file. Restore it, or drop it from the stack.")
+        return tuple(self._read_change(section) for section in sections)
+
+    def _read_change(self, section: bytes) -> FileChange:
+        found = _FILE_HEADER.match(section)
+        if found is None:
+            first_line = section.partition(b"\n")[0].decode(errors="replace")
+            raise ToolError(
+                f"{self.name} has no full `index` line under `{first_line}`. A patch must change "
+                "a file's content, and be written by `scale-seq export`."
+            )
+        path = found["path"].decode()
+        if not path.startswith(PACKAGE_PREFIX) or not stays_inside(path):
+            raise ToolError(
+                f"{self.name} touches {path}, which an installed sglang lacks. "
+                f"Keep the patch to files under {PACKAGE_PREFIX}."
+            )
+        before, after = (found[side].decode() for side in ("before", "after"))
+        hunks = section.partition(b"\n@@")[2]
+        return FileChange(
+            path=path.removeprefix(PACKAGE_PREFIX),
+            blob_before=before if before.strip("0") else None,
+            blob_after=after if after.strip("0") else None,
+            num_added_lines=hunks.count(b"\n+"),
+            num_removed_lines=hunks.count(b"\n-"),
+        )

@@ -1,0 +1,82 @@
+"""Find the sglang package that a command works on."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from scale_seq.errors import ToolError
+from scale_seq.git import Git
+from scale_seq.transaction import read_if_present
+
+_PACKAGE_PLACES = (".", "python/sglang", "sglang", "lib/python*/site-packages/sglang")
+
+
+@dataclass(frozen=True)
+class Target:
+    package: Path  # The folder that `import sglang` would load.
+
+    def read(self, path: str) -> bytes | None:
+        return read_if_present(self.package / path)
+
+    def installed_version(self) -> str | None:
+        """The version that an installer recorded, without a local part such as `+cu130`."""
+        records = list(self.package.parent.glob("sglang-*.dist-info"))
+        if len(records) != 1:
+            return None
+        return records[0].stem.removeprefix("sglang-").partition("+")[0]
+
+    def claimed_version(self) -> str | None:
+        """The best guess at the version. In a source tree it may be stale: use it in messages."""
+        if installed := self.installed_version():
+            return installed
+        for file in ("_version.py", "version.py"):
+            pattern = rb"^__version__ = (?:version = )?['\"]([^'\"]+)"
+            if found := re.search(pattern, self.read(file) or b"", re.MULTILINE):
+                return found[1].decode(errors="replace")
+        git = self.git()
+        tag = git.attempt("describe", "--tags", "--match", "v[0-9]*") if git else None
+        return tag.removeprefix("v") if tag else None
+
+    def git(self) -> Git | None:
+        """git in the package's folder, if a repository tracks the package."""
+        git = Git(self.package, users_repository=True)
+        return git if git.attempt("ls-tree", "HEAD", "__init__.py") else None
+
+
+def find_target(path: Path | None = None) -> Target:
+    """The package at or under `path`, or by default that of the current environment."""
+    if path is not None:
+        if target := _search(path):
+            return target
+        raise ToolError(
+            f"There is no sglang in {path}. Name a git checkout or source tree of sglang, a "
+            "virtual environment that has it, or the installed `sglang` folder."
+        )
+    if target := environment_target():
+        return target
+    raise ToolError(
+        "sglang is not installed in this Python environment. Install it, activate the "
+        "environment that has it, or name its folder as the target."
+    )
+
+
+def environment_target() -> Target | None:
+    """The importable sglang, found without importing it."""
+    spec = importlib.util.find_spec("sglang")
+    places = list(spec.submodule_search_locations or []) if spec else []
+    # Under pipx or `uv tool`, this interpreter is not that of the activated environment.
+    if active := os.environ.get("VIRTUAL_ENV"):
+        places.append(active)
+    return next(filter(None, (_search(Path(place)) for place in places)), None)
+
+
+def _search(root: Path) -> Target | None:
+    for place in _PACKAGE_PLACES:
+        for folder in sorted(root.glob(place)) if "*" in place else [root / place]:
+            if (folder / "__init__.py").is_file() and (folder / "srt").is_dir():
+                return Target(folder.resolve())
+    return None
