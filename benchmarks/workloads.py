@@ -1,0 +1,245 @@
+"""What is timed. Every measurement draws new prompts, so none finds an earlier one in the cache."""
+
+import asyncio
+import statistics
+import time
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import ClassVar
+
+from benchmarks import shapes
+from benchmarks.client import Client, Reply, connect, together
+from benchmarks.errors import StepFailed
+from benchmarks.floors import Card
+
+# The targets are speed-ups over the published patch at this many streams, in bf16.
+TARGET_STREAMS = 8
+
+# The overlap scheduler runs one more step after a request's last token. This outlasts it.
+_SETTLE_SECONDS = 0.03
+
+
+@dataclass(frozen=True)
+class ServerTraits:
+    """Where a workload must allow for the server under test."""
+
+    samples_at_once: int | None = None
+    pool_entries_per_token: int = 1
+
+
+@dataclass(frozen=True)
+class Workload(ABC):
+    name: str
+    target: float | None
+
+    unit: ClassVar[str]
+    higher_is_better: ClassVar[bool] = False
+    is_repeated: ClassVar[bool] = True
+
+    @abstractmethod
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        """One repeat, in `unit`."""
+
+    async def warm_up(self, client: Client) -> None:
+        """Bring the server to the state in which the repeats start."""
+        await client.flush_cache()
+
+    def floor(self, card: Card, streams: int) -> float | None:
+        return None
+
+
+@dataclass(frozen=True)
+class Decode(Workload):
+    """Time between tokens: the mean of one request, or a batch's median while all of it decodes."""
+
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+
+    unit = "ms a token"
+
+    def prompts(self, client: Client) -> list[list[int]]:
+        return [client.random_ids(self.prompt_tokens) for _ in range(self.requests)]
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        replies = await together(client.generate(p, self.new_tokens) for p in self.prompts(client))
+        return 1e3 * (median_gap(replies) if len(replies) > 1 else mean_gap(replies[0]))
+
+    def floor(self, card: Card, streams: int) -> float:
+        mean_context_tokens = self.prompt_tokens + self.new_tokens // 2
+        return card.decode_ms(self.requests * mean_context_tokens * streams)
+
+
+def mean_gap(reply: Reply) -> float:
+    """Seconds a token, from the first chunk to the last."""
+    if len(reply.arrivals) < 2:
+        raise StepFailed("all tokens came in one chunk: start the server with --stream-interval 1")
+    (start, tokens_at_start), (end, tokens_at_end) = reply.arrivals[0], reply.arrivals[-1]
+    return (end - start) / (tokens_at_end - tokens_at_start)
+
+
+def median_gap(replies: list[Reply]) -> float:
+    """Median seconds between tokens, after the last prefill and before the first request ends."""
+    all_started = max(reply.first_token_at for reply in replies)
+    first_ended = min(reply.last_token_at for reply in replies)
+    gaps: list[float] = []
+    for reply in replies:
+        for (start, tokens_before), (end, tokens_after) in pairwise(reply.arrivals):
+            if all_started <= start and end <= first_ended:
+                num_new = tokens_after - tokens_before
+                gaps += [(end - start) / num_new] * num_new
+    if not gaps:
+        raise StepFailed(
+            f"the {len(replies)} requests never decoded at the same time: "
+            "the KV pool or --max-running-requests is too small"
+        )
+    return statistics.median(gaps)
+
+
+@dataclass(frozen=True)
+class Prefill(Workload):
+    """Time to the first token on an idle server: the median of a few new prompts."""
+
+    prompt_tokens: int
+    num_prompts: int = 3
+
+    unit = "ms"
+
+    async def warm_up(self, client: Client) -> None:
+        # A flush also empties torch's allocator, which the first prompt after it pays for.
+        await super().warm_up(client)
+        await self._first_token_seconds(client)
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        seconds = [await self._first_token_seconds(client) for _ in range(self.num_prompts)]
+        return 1e3 * statistics.median(seconds)
+
+    def floor(self, card: Card, streams: int) -> float:
+        return card.prefill_ms(self.prompt_tokens * streams)
+
+    async def _first_token_seconds(self, client: Client) -> float:
+        await asyncio.sleep(_SETTLE_SECONDS)
+        reply = await client.generate(client.random_ids(self.prompt_tokens), 1)
+        return reply.first_token_at - reply.sent_at
+
+
+@dataclass(frozen=True)
+class Chat(Workload):
+    """Chats side by side on one system prompt. Each turn sends the whole history again."""
+
+    chats: int
+    turns: int
+    shared_tokens: int
+    turn_tokens: int
+    new_tokens: int
+
+    unit = "s"
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        shared = client.random_ids(self.shared_tokens)
+        start = time.perf_counter()
+        await together(self._converse(client, shared) for _ in range(self.chats))
+        return time.perf_counter() - start
+
+    async def _converse(self, client: Client, history: list[int]) -> None:
+        for _ in range(self.turns):
+            history = history + client.random_ids(self.turn_tokens)
+            history = history + (await client.generate(history, self.new_tokens)).output_ids
+
+
+@dataclass(frozen=True)
+class Samples(Workload):
+    """Requests that share all of their prompt but its last token."""
+
+    requests: int
+    shared_tokens: int
+    new_tokens: int
+
+    unit = "s"
+
+    def prompts(self, client: Client) -> list[list[int]]:
+        shared = client.random_ids(self.shared_tokens)
+        (first,) = client.random_ids(1)
+        return [[*shared, (first + i) % client.vocab_size] for i in range(self.requests)]
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        prompts = self.prompts(client)
+        slots = asyncio.Semaphore(traits.samples_at_once or self.requests)
+
+        async def sample(prompt: list[int]) -> None:
+            async with slots:
+                await client.generate(prompt, self.new_tokens)
+
+        start = time.perf_counter()
+        await together(sample(prompt) for prompt in prompts)
+        return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Burst(Workload):
+    """More tokens at once than the pool holds. What counts is that every request finishes."""
+
+    requests: int
+    prompt_tokens: int
+    new_tokens: int
+
+    unit = "s"
+    is_repeated = False
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        prompts = [client.random_ids(self.prompt_tokens) for _ in range(self.requests)]
+        start = time.perf_counter()
+        await together(client.generate(prompt, self.new_tokens) for prompt in prompts)
+        return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
+class Pool(Workload):
+    """How many tokens the KV pool holds."""
+
+    unit = "tokens"
+    higher_is_better = True
+    is_repeated = False
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        entries: int = (await client.server_info())["max_total_num_tokens"]
+        return entries // traits.pool_entries_per_token
+
+
+# In the order in which they run: `burst` is last because it crashes the published patch.
+WORKLOADS: dict[str, Workload] = {
+    workload.name: workload
+    for workload in (
+        Pool("pool", 1.85),
+        Decode("decode-1", 1.12, requests=1, prompt_tokens=512, new_tokens=128),
+        Decode("decode-1-long", 1.12, requests=1, prompt_tokens=4096, new_tokens=64),
+        Prefill("prefill-128", 1.30, prompt_tokens=128),
+        Prefill("prefill-2048", 1.15, prompt_tokens=2048),
+        Decode("decode-32", 1.10, requests=32, prompt_tokens=512, new_tokens=128),
+        Chat("chat", 4.2, chats=8, turns=5, shared_tokens=1024, turn_tokens=96, new_tokens=48),
+        Samples("samples", 10.0, requests=32, shared_tokens=2048, new_tokens=128),
+        Burst("burst", None, requests=48, prompt_tokens=1024, new_tokens=16),
+    )
+}
+
+
+async def warm_up_server(client: Client) -> None:
+    """Send short batches of each size on a shared prefix, so that kernels compile untimed."""
+    shared = client.random_ids(64)
+    for batch_size in (1, 2, 4, 8, 16, 32):
+        prompts = [shared + client.random_ids(17) for _ in range(batch_size)]
+        await together(client.generate(prompt, 3) for prompt in prompts)
+
+
+def run_workload(
+    name: str, url: str, *, vocab_size: int = shapes.VOCAB_SIZE, timeout: float = 120.0
+) -> float:
+    """Measure one workload once on a running server. Raises unless every request finishes."""
+
+    async def measure() -> float:
+        async with connect(url, vocab_size) as client:
+            await WORKLOADS[name].warm_up(client)
+            return await WORKLOADS[name].measure(client, ServerTraits())
+
+    return asyncio.run(asyncio.wait_for(measure(), timeout))
