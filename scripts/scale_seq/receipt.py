@@ -62,11 +62,12 @@ class Receipt:
         return [p for p, blob in self.patched_blobs.items() if blob_id(target.read(p)) != blob]
 
     def is_obsolete(self, target: Target) -> bool:
-        """Whether an installer or git has since put another sglang here."""
+        """Whether an installer or git has since replaced sglang: no trace of a hook is left."""
         changed = self.changed_files(target)
-        if target.installed_version() not in (None, self.release):
-            return all(path in changed for path, old in self.originals.items() if old is not None)
-        return bool(changed) and len(changed) == len(self.originals)
+        hooked = [path for path, original in self.originals.items() if original is not None]
+        return bool(hooked) and all(
+            path in changed and b"scale_seq" not in (target.read(path) or b"") for path in hooked
+        )
 
 
 def read_receipt(target: Target) -> Receipt | None:

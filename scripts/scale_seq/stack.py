@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import posixpath
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -20,6 +21,7 @@ else:
 RELEASES_FILE = "releases.toml"
 PACKAGED_PATCHES = Path(__file__).resolve().parent / "patches"
 _SOURCE_PATCHES = Path(__file__).resolve().parent.parent.parent / "patches"
+DEFAULT_PATCHES = PACKAGED_PATCHES if PACKAGED_PATCHES.is_dir() else _SOURCE_PATCHES
 
 
 @dataclass(frozen=True)
@@ -27,9 +29,14 @@ class Release:
     version: str
     wheel: str
     sha256: str
+    kernels: Sequence[str] = ()  # The release's own pins of the packages that `doctor` checks.
 
     def as_toml(self) -> str:
-        return f'[releases."{self.version}"]\nwheel = "{self.wheel}"\nsha256 = "{self.sha256}"\n'
+        pins = "".join(f'    "{pin}",\n' for pin in self.kernels)
+        return (
+            f'[releases."{self.version}"]\nwheel = "{self.wheel}"\nsha256 = "{self.sha256}"\n'
+            f"kernels = [\n{pins}]\n"
+        )
 
 
 @dataclass(frozen=True)
@@ -58,11 +65,11 @@ class Stack:
     """Reads a patches/ folder: by default the one that came with this package."""
 
     def __init__(self, root: Path | None = None) -> None:
-        self.root = root or (PACKAGED_PATCHES if PACKAGED_PATCHES.is_dir() else _SOURCE_PATCHES)
+        self.root = root or DEFAULT_PATCHES
         try:
             table = tomllib.loads(self.read(RELEASES_FILE).decode("utf-8-sig"))
             self.releases = {
-                version: Release(version, entry["wheel"], entry["sha256"])
+                version: Release(version, entry["wheel"], entry["sha256"], entry.get("kernels", ()))
                 for version, entry in table["releases"].items()
             }
             self.default_version: str = table["default"]

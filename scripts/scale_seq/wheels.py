@@ -9,16 +9,20 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import zipfile
+from email.parser import BytesHeaderParser
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.tags import Tag
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from scale_seq.errors import ToolError
 from scale_seq.stack import Release
 
 LATEST = "latest"
+_KERNEL_PACKAGES = ("torch", "sglang-kernel", "flashinfer-python", "transformers")
 
 # A release that is not pinned yet is taken for one fixed platform, so that every host gets the
 # same file. pip does not widen a manylinux tag to older ones by itself.
@@ -59,7 +63,21 @@ def release_of(wheel: Path) -> Release:
         raise ToolError(f"{wheel} is not named like a wheel. Keep its original name.") from None
     if name != "sglang":
         raise ToolError(f"{wheel} is a wheel of {name}. Give one of sglang.")
-    return Release(str(version), wheel.name, _sha256(wheel))
+    return Release(str(version), wheel.name, _sha256(wheel), _kernel_pins(wheel))
+
+
+def _kernel_pins(wheel: Path) -> list[str]:
+    try:
+        with zipfile.ZipFile(wheel) as archive:
+            name = next(n for n in archive.namelist() if n.endswith(".dist-info/METADATA"))
+            metadata = BytesHeaderParser().parsebytes(archive.read(name))
+    except (zipfile.BadZipFile, StopIteration):
+        raise ToolError(f"{wheel} is cut off or is not a wheel. Download it again.") from None
+    return [
+        f"{canonicalize_name(pin.name)}{pin.specifier}"
+        for pin in map(Requirement, metadata.get_all("Requires-Dist", []))
+        if canonicalize_name(pin.name) in _KERNEL_PACKAGES and pin.marker is None
+    ]
 
 
 def _sha256(file: Path) -> str:

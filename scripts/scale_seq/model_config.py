@@ -1,0 +1,117 @@
+"""Read a Hidden Decoding checkpoint's config.json, without transformers."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from scale_seq.errors import ToolError
+
+ARCHITECTURE = "Qwen3ScaleSeqForCausalLM"
+MODEL_TYPES = ("qwen3_scale_seq", "qwen3")
+MAX_SCALE_SEQ_TIMES = 63
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    num_streams: int
+    num_layers: int
+    hidden_size: int
+    intermediate_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_tokens: int
+    tied_head: bool = False
+    attention_bias: bool = False
+    quantized: bool = False
+
+    def table_shapes(self) -> Shapes:
+        """The embedding tables, in stream order."""
+        extra = (f"scale_seq_embed_tokens_list.{i}" for i in range(self.num_streams - 1))
+        shape = (self.vocab_size, self.hidden_size)
+        return {f"model.{name}.weight": shape for name in ("embed_tokens", *extra)}
+
+    def body_shapes(self) -> Shapes:
+        """Every weight but the embedding tables and the head."""
+        hidden, mlp = self.hidden_size, self.intermediate_size
+        query, kv = self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        attention = {
+            "q": (query, hidden),
+            "k": (kv, hidden),
+            "v": (kv, hidden),
+            "o": (hidden, query),
+        }
+        layer: Shapes = {
+            **{f"self_attn.{name}_proj.weight": shape for name, shape in attention.items()},
+            "self_attn.q_norm.weight": (self.head_dim,),
+            "self_attn.k_norm.weight": (self.head_dim,),
+            "mlp.gate_proj.weight": (mlp, hidden),
+            "mlp.up_proj.weight": (mlp, hidden),
+            "mlp.down_proj.weight": (hidden, mlp),
+            "input_layernorm.weight": (hidden,),
+            "post_attention_layernorm.weight": (hidden,),
+        }
+        if self.attention_bias:
+            layer |= {f"self_attn.{name}_proj.bias": shape[:1] for name, shape in attention.items()}
+        layers = {
+            f"model.layers.{index}.{name}": shape
+            for index in range(self.num_layers)
+            for name, shape in layer.items()
+        }
+        return {**layers, "model.norm.weight": (hidden,)}
+
+
+def read_json_object(file: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(file.read_text(encoding="utf-8-sig"))
+    except FileNotFoundError:
+        raise ToolError(f"{file} is missing. Name the folder that holds the checkpoint.") from None
+    except UnicodeDecodeError:
+        raise ToolError(f"{file} is not UTF-8 text. Save it as UTF-8.") from None
+    except ValueError as error:
+        raise ToolError(f"{file} is not valid JSON ({error}). Fix it or fetch it again.") from None
+    if not isinstance(value, dict):
+        raise ToolError(f"{file} does not hold a JSON object. Fetch it again.")
+    return value
+
+
+def read_model_config(folder: Path) -> ModelConfig:
+    file = folder / "config.json"
+    raw = read_json_object(file)
+    if raw.get("architectures") != [ARCHITECTURE] or raw.get("model_type") not in MODEL_TYPES:
+        raise ToolError(
+            f"{file} has architectures {raw.get('architectures')} and model_type "
+            f"{raw.get('model_type')!r}. A Hidden Decoding checkpoint needs ['{ARCHITECTURE}'], "
+            f"with {' or '.join(map(repr, MODEL_TYPES))}."
+        )
+
+    def whole(key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:
+        value = default if raw.get(key) is None else raw[key]
+        if type(value) is not int or not low <= value <= high:
+            found = "absent" if value is None else json.dumps(value)
+            raise ToolError(
+                f"{key} in {file} is {found}. Give a whole number from {low} to {high}."
+            )
+        return value
+
+    # The defaults are those of transformers' Qwen3Config.
+    return ModelConfig(
+        num_streams=whole("scale_seq_times", low=0, high=MAX_SCALE_SEQ_TIMES) + 1,
+        num_layers=whole("num_hidden_layers", high=4096),
+        hidden_size=whole("hidden_size"),
+        intermediate_size=whole("intermediate_size"),
+        num_heads=whole("num_attention_heads"),
+        num_kv_heads=whole("num_key_value_heads", whole("num_attention_heads")),
+        head_dim=whole("head_dim", 128),
+        vocab_size=whole("vocab_size"),
+        max_tokens=whole("max_position_embeddings", 32768),
+        tied_head=bool(raw.get("tie_word_embeddings")),
+        attention_bias=bool(raw.get("attention_bias")),
+        quantized=bool(raw.get("quantization_config")),
+    )
