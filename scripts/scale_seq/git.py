@@ -14,6 +14,7 @@ from scale_seq.errors import ToolError
 TOOL_NAME = "scale-seq"
 TOOL_EMAIL = "scale-seq@localhost"
 TOOL_COMMITTER = {"GIT_COMMITTER_NAME": TOOL_NAME, "GIT_COMMITTER_EMAIL": TOOL_EMAIL}
+_TOOL_AUTHOR = {"GIT_AUTHOR_NAME": TOOL_NAME, "GIT_AUTHOR_EMAIL": TOOL_EMAIL}
 
 # What a user's own repository still needs. The other GIT_ variables, which hooks and CI set,
 # would point git at another repository.
@@ -78,7 +79,9 @@ class Git:
             if not name.startswith("GIT_") or name.startswith(kept)
         }
         if not self.users_repository:
-            environment |= TOOL_COMMITTER | {
+            environment |= {
+                **TOOL_COMMITTER,
+                **_TOOL_AUTHOR,
                 "GIT_CONFIG_GLOBAL": os.devnull,
                 "GIT_CONFIG_NOSYSTEM": "1",
                 "GIT_CEILING_DIRECTORIES": str(self.folder.resolve().parent),
