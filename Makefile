@@ -1,0 +1,55 @@
+# Every target does its own set-up, under .venvs/. `make help` lists them.
+
+PYTHON = python3
+SGLANG =
+MODEL =
+PORT = 30000
+ARGS =
+BASELINE =
+ONTO = latest
+REPORT = rebase-report.md
+
+DEV = $(PYTHON) scripts/dev.py --sglang "$(SGLANG)"
+CPU_TESTS = pytest -n 2 --dist loadfile
+
+.DEFAULT_GOAL = help
+.PHONY: help serve test test-all test-gpu test-gpu-8b soak bench lint ci rebase lock
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
+	@echo
+	@echo "SGLANG=<release> picks one of:" $$($(DEV) releases)
+	@echo "ARGS goes to the server, pytest, the soak, the benchmark or scale-seq."
+
+serve: ## [MODEL=] [PORT=30000] Serve a model, by default the demo, on the GPU or else the CPU
+	@$(DEV) serve --model "$(MODEL)" --port "$(PORT)" -- $(ARGS)
+
+test: ## Run the tests that need no GPU, but for the slow ones
+	@$(DEV) run cpu -- $(CPU_TESTS) -m "not slow and not gpu and not gpu_8b" $(ARGS)
+
+test-all: ## Run all tests that need no GPU
+	@$(DEV) run cpu --slow -- $(CPU_TESTS) -m "not gpu and not gpu_8b" $(ARGS)
+
+test-gpu: ## Run the GPU tests on tiny models
+	@$(DEV) run gpu -- pytest -m gpu $(ARGS)
+
+test-gpu-8b: ## Run the GPU tests on the 8B shape
+	@$(DEV) run gpu -- pytest -m gpu_8b $(ARGS)
+
+soak: ## Keep a server under mixed load and check it
+	@PYTHONPATH="$(CURDIR)/tests" $(DEV) run auto -- python -m support.soak $(ARGS)
+
+bench: ## [BASELINE='launch command'] Benchmark the 8B shape on the GPU
+	@$(DEV) run gpu -- python -m benchmarks run $${BASELINE:+--baseline "$$BASELINE"} $(ARGS)
+
+lint: ## Run ruff and mypy on our code, with the files that the patches add
+	@$(DEV) run cpu -- python -m devtools.lint
+
+ci: ## Run what CI runs, on every release
+	@bash .ci/run
+
+rebase: ## [ONTO=latest] [REPORT=rebase-report.md] Try the stack on another sglang release
+	@$(DEV) scale-seq -- rebase --onto "$(ONTO)" --markdown "$(REPORT)" $(ARGS)
+
+lock: ## Resolve the exact pins under requirements/ again
+	@$(DEV) lock
