@@ -18,6 +18,8 @@ _POLL_SECONDS = 0.005
 
 async def profile(workload: Workload, client: Client) -> traces.Profile:
     """A step is one prompt of a prefill workload, or one decode step of the whole batch."""
+    if (await client.server_info()).get("device") == "cpu":  # The request would crash it.
+        raise StepFailed("only GPU activity is profiled, and this server runs on the CPU")
     await workload.warm_up(client)
     with tempfile.TemporaryDirectory(prefix="trace-") as folder:
         options = {"output_dir": folder, "activities": ["GPU"], "with_stack": False}

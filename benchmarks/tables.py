@@ -1,5 +1,6 @@
 """The Markdown report."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from benchmarks import sweep
@@ -68,13 +69,16 @@ def _workloads(entry: Entry, baseline: Entry | None) -> list[str]:
     header = ["Workload", "Unit", "Median", "Range", "Repeats", "Share of floor"]
     if baseline:
         header += ["Baseline", "Speed-up", "Target"]
-    rows, notes = [], []
+    rows = []
+    problems: dict[str, list[str]] = defaultdict(list)
     for workload in entry.workloads():
         repeats, share = entry.repeats(workload), entry.share_of_floor(workload)
         row = [workload.name, workload.unit, _figure(entry, workload), _range(repeats)]
         row += [str(len(repeats)), f"{share:.0%}" if share else ""]
         rows.append(row + (_against(entry, baseline, workload) if baseline else []))
-        notes += _problem(entry.server["workloads"][workload.name], f"{workload.name}: ")
+        for problem in _problem(entry.server["workloads"][workload.name]):
+            problems[problem].append(workload.name)
+    notes = [f"{', '.join(names)}: {problem}" for problem, names in problems.items()]
     if baseline and baseline.run is not entry.run:
         notes.append(f"The baseline is from another run, of {baseline.run['started']}.")
     return [_table(header, rows), *notes]
@@ -94,11 +98,11 @@ def _against(entry: Entry, baseline: Entry, workload: Workload) -> list[str]:
     return [_figure(baseline, workload), f"{speed_up:.2f}×" if speed_up else "", verdict]
 
 
-def _problem(outcome: Outcome, prefix: str = "") -> list[str]:
+def _problem(outcome: Outcome) -> list[str]:
     if outcome["status"] == "ok":
         return []
     cause = f" (`{outcome['error']}`)" if outcome["error"] else ""
-    return [f"{prefix}{outcome['status']}{cause}"]
+    return [f"{outcome['status']}{cause}"]
 
 
 def _sweep(outcome: Outcome) -> list[str]:
