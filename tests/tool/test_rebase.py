@@ -1,0 +1,142 @@
+"""rebase, on miniature releases that each change upstream in a known way."""
+
+import pytest
+
+from tool.helpers import edit, git, refusal, snapshot
+from tool.miniature import UPSTREAM
+
+LAYERS = UPSTREAM["srt/layers.py"]
+WITHOUT_ROTATE = LAYERS[LAYERS.index("class Base") :]
+
+
+def changed(path, old, new):
+    assert old in UPSTREAM[path]
+    return {path: UPSTREAM[path].replace(old, new)}
+
+
+def rebase(mini, changes, code):
+    wheel = mini.publish("2.0", changes)
+    return mini.run("rebase", "--onto", "2.0", "--wheel", wheel, "--markdown", "out.md", code=code)
+
+
+def test_latest_is_downloaded_and_patches_are_untouched(mini):
+    mini.publish("1.5")
+    mini.publish("2.0")
+    before = snapshot(mini.patches)
+    output = mini.run("rebase", "--onto", "latest")
+    assert "from sglang 1.0 onto 2.0: 3 clean, 0 merged, 0 in conflict" in output
+    assert snapshot(mini.patches) == before
+
+
+def test_release_that_does_not_exist(mini):
+    assert "could not download sglang==7.0" in mini.run("rebase", "--onto", "7.0", code=2)
+    assert "is not a release" in mini.run("rebase", "--onto", "newest", code=2)
+
+
+def test_every_patch_gets_a_verdict_even_after_a_conflict(mini):
+    changes = changed("srt/pool.py", "value 10", "value ten")
+    changes |= changed("srt/registry.py", "backend_8 = 8", "backend_8 = 88")
+    output = rebase(mini, changes, code=1)
+    assert "clean     common/model.patch" in output
+    assert "conflict  2.0/kv-pool.patch\n            srt/pool.py\n" in output
+    assert "merged    2.0/registry.patch" in output
+    assert "| `2.0/kv-pool.patch` | conflict | srt/pool.py |" in (mini.root / "out.md").read_text()
+
+
+def test_renamed_file_is_followed(mini):
+    output = rebase(mini, {"srt/pool.py": None, "srt/kv.py": UPSTREAM["srt/pool.py"]}, code=0)
+    assert "followed a rename to srt/kv.py" in output
+
+
+def test_conflict_says_where_the_code_went(mini):
+    changes = {
+        "srt/pool.py": None,
+        "srt/args.py": UPSTREAM["srt/args.py"] + UPSTREAM["srt/pool.py"],
+    }
+    output = rebase(mini, changes, code=1)
+    assert "srt/pool.py was removed upstream" in output and "are now in srt/args.py" in output
+
+
+def test_change_that_upstream_took_is_dropped(mini):
+    output = rebase(mini, changed("srt/pool.py", "'the value 10'", "'scale_seq'"), code=0)
+    assert "upstream has this change" in output
+    mini.run("export", "build/rebase-2.0")
+    assert "kv-pool" not in (mini.patches / "2.0/series").read_text()
+
+
+@pytest.mark.parametrize(
+    ("changes", "expected"),
+    [
+        ({"srt/layers.py": WITHOUT_ROTATE}, ["broken    sglang.srt.layers.rotate: gone"]),
+        (
+            {"srt/layers.py": None, "srt/nn/ops.py": LAYERS.replace("q, k", "q, k, v")},
+            [
+                "broken    sglang.srt.layers.Backend: moved to sglang.srt.nn.ops",
+                "broken    sglang.srt.layers.rotate: moved to sglang.srt.nn.ops",
+                "changed   Backend.forward: signature gained (v)",
+            ],
+        ),
+        (
+            changed("srt/layers.py", "x, positions", "x, offset=0"),
+            ["changed   rotate: signature gained (offset=) and lost (positions)"],
+        ),
+        (
+            changed("srt/layers.py", "q, k", "k, q"),
+            ["changed   Backend.forward: signature reordered to (self, k, q)"],
+        ),
+        (
+            changed("srt/layers.py", "def forward", "def run"),
+            ["changed   Backend.forward: no longer on Backend"],
+        ),
+        (
+            changed("srt/layers.py", "def reset(self)", "def reset(self, *, hard)"),
+            ["changed   Base.reset: signature gained (*, hard)"],
+        ),
+        (
+            changed("srt/layers.py", "self.page_size", "self.block_size"),
+            ["changed   Backend.page_size: no longer on Backend"],
+        ),
+        (
+            changed("srt/args.py", "chunk_size", "chunk"),
+            ["changed   Args.chunk_size: no longer on Args"],
+        ),
+        ({"srt/layers.py": "from .ops import Backend, rotate\n", "srt/ops.py": LAYERS}, []),
+        ({"srt/layers.py": "from sglang.srt.ops import *\n", "srt/ops.py": LAYERS}, []),
+        (changed("srt/layers.py", "x, positions", "x: int, positions: int"), []),
+    ],
+)
+def test_names_that_a_clean_merge_hides(mini, changes, expected):
+    output = rebase(mini, changes, code=1 if expected else 0)
+    assert "3 clean" in output
+    assert [
+        line for line in output.splitlines() if line.startswith(("broken", "changed"))
+    ] == expected
+
+
+def test_finishing_a_rebase_adds_a_release_that_apply_picks(mini):
+    changes = changed("srt/pool.py", "value 10", "value ten")
+    changes |= {"srt/layers.py": WITHOUT_ROTATE, "srt/rope.py": "def rotate(x, positions): ...\n"}
+    output = rebase(mini, changes, code=1)
+    assert "git -C build/rebase-2.0 rebase --continue" in output
+    work = mini.root / "build/rebase-2.0"
+    assert "rebase is under way" in refusal(mini.patches, "export", work, **mini.variables)
+
+    git(work, "checkout", "--theirs", "python/sglang/srt/pool.py")
+    git(work, "add", "--all")
+    git(work, "rebase", "--continue")
+    assert "moved to sglang.srt.rope" in mini.run("rebase", "--recheck", work, code=1)
+    edit(
+        work / "python/sglang/srt/scale_seq/wide.py",
+        "Backend, rotate",
+        "Backend\nfrom sglang.srt.rope import rotate",
+    )
+    assert "No upstream name" in mini.run("rebase", "--recheck", work)
+    git(work, "commit", "--all", "--fixup", "HEAD~2")
+    git(work, "rebase", "--interactive", "--autosquash", "upstream")
+    assert "sglang 1.0 also uses common/model.patch" in mini.run("export", work)
+
+    assert '"torch==2.0"' in (mini.patches / "releases.toml").read_text()
+    for version in ("1.0", "2.0"):
+        assert f"on sglang {version}" in mini.run("apply", mini.install(version))
+    mini.run("checkout", "fresh", "--sglang", "2.0")
+    assert "up to date" in mini.run("export", "--check", "fresh")
