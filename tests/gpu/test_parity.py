@@ -1,0 +1,77 @@
+"""The real server in bfloat16 agrees with the reference, on each backend, eager and in graphs."""
+
+import random
+
+import pytest
+from support import scenarios
+from support.fleet import Setup, serving
+from support.parity import BFLOAT16, assert_matches, random_prompt
+
+pytestmark = pytest.mark.gpu
+
+POOL = f"{scenarios.SMALL_POOL} 1024"
+EAGER = "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled"
+CASCADE = {"SGLANG_SCALE_SEQ_CASCADE": "on"}
+DEVICE_TABLES = {"SGLANG_SCALE_SEQ_TABLES": "device"}
+TIED = {"tie_word_embeddings": True}
+
+
+def setup(backend, streams, flags="", **options):
+    name = f"{backend}-n{streams}" + ("-eager" if EAGER in flags else "")
+    return Setup(name, streams, f"--attention-backend {backend} {POOL} {flags}", **options)
+
+
+CASCADING = [
+    setup("fa3", 4, env=CASCADE),
+    setup("fa3", 8, f"{EAGER} --page-size 1", env=CASCADE),
+    setup("triton", 8, env=CASCADE),
+]
+SETUPS = [
+    setup("fa3", 1, "--page-size 16", config={"attention_bias": True}),
+    setup("fa3", 2, "--page-size 16", config=TIED, env=DEVICE_TABLES),
+    setup("fa3", 8),
+    setup("fa3", 1, f"{EAGER} --page-size 32"),
+    setup("fa3", 2, f"{EAGER} --page-size 32", config=TIED),
+    setup("fa3", 4, f"{EAGER} --page-size 16"),
+    setup("triton", 3, "--page-size 1"),
+    setup("flashinfer", 8),
+    setup("flashinfer", 3, f"{EAGER} --page-size 1"),
+    *CASCADING,
+]
+
+
+@serving(*SETUPS)
+@pytest.mark.parametrize("scenario", scenarios.ALL)
+def test_matches_the_reference(served, scenario):
+    server, reference = served
+    scenarios.check(scenario, server, reference, BFLOAT16)
+
+
+@serving(*SETUPS)
+def test_padded_batches_replay_graphs(served):
+    server, reference = served
+
+    def replays():
+        modes = ("decode_cuda_graph", "prefill_cuda_graph")
+        return [server.metric("cuda_graph_passes_total", mode) for mode in modes]
+
+    before = replays()
+    scenarios.check(scenarios.batch, server, reference, BFLOAT16)
+    expected = server.info["cuda_graph_backend_decode"] != "disabled"
+    assert [now > then for now, then in zip(replays(), before, strict=True)] == [expected] * 2
+
+
+@serving(*CASCADING)
+def test_cascade_over_several_prefixes(served):
+    """Two prefixes on one trunk, interleaved with each other and with a request that has none."""
+    server, reference = served
+    server.flush()
+    rng = random.Random(0)
+    trunk = random_prompt(rng, 40)
+    prefixes = [trunk + random_prompt(rng, n) for n in (90, 60)]
+    server.generate_batch(prefixes, 1)
+    prompts = [prefixes[i % 2] + random_prompt(rng, 1 + i) for i in range(6)]
+    prompts.insert(3, random_prompt(rng, 50))
+    assert_matches(reference, server.generate_batch(prompts, 20, score_from=-1), BFLOAT16)
+    assert "cascade attention is reading shared prefixes once" in server.log
+    server.assert_idle()

@@ -1,0 +1,114 @@
+import functools
+import itertools
+import random
+
+import pytest
+import torch
+from sglang.srt.scale_seq.attention.base import RowBatch
+from sglang.srt.scale_seq.attention.cascade import plan_cascade
+from sglang.srt.scale_seq.kernels.page_table import fill_page_table
+from sglang.srt.scale_seq.kernels.paged_attention import Tiling, paged_attention
+from sglang.srt.scale_seq.kernels.shared_prefix import find_shared_prefixes
+
+TILING = Tiling(queries=32, keys=32, num_warps=4, num_stages=2)
+HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
+
+
+def ints(values, device):
+    return torch.tensor(values, dtype=torch.int32, device=device)
+
+
+def make_batch(pages, kv_rows, q_rows, device):
+    width = max(map(len, pages))
+    table = ints([row + [0] * (width - len(row)) for row in pages], device)
+    starts = ints([0, *itertools.accumulate(q_rows)], device)
+    return RowBatch(table, ints(kv_rows, device), starts, max(q_rows))
+
+
+def plan(batch, **options):
+    return functools.partial(paged_attention, **vars(batch), tiling=TILING, **options)
+
+
+def plain_attention(q, cache, batch):
+    results = []
+    for i, (start, end) in enumerate(itertools.pairwise(batch.q_starts.tolist())):
+        k, v = (
+            pool[batch.page_table[i].long()].flatten(0, 1)[: batch.kv_rows[i]].double()
+            for pool in cache
+        )
+        k, v = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
+        scores = torch.einsum("qhd,khd->hqk", q[start:end].double(), k) / HEAD_DIM**0.5
+        hidden = torch.ones_like(scores[0]).triu(len(k) - (end - start) + 1).bool()
+        results.append(
+            torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -1e9).softmax(-1), v)
+        )
+    return torch.cat(results)
+
+
+def random_inputs(batch, num_pages, page_rows, device, dtype):
+    q = torch.randn(int(batch.q_starts[-1]), HEADS, HEAD_DIM, device=device, dtype=dtype)
+    cache = torch.randn(2, num_pages, page_rows, KV_HEADS, HEAD_DIM, device=device, dtype=dtype)
+    return q, tuple(cache), torch.full_like(q, torch.nan)
+
+
+@pytest.mark.parametrize("page_size", [1, 16])
+def test_page_table(device, page_size):
+    pages = torch.randperm(3 * 600, device=device).view(3, 600).int()
+    slots = (
+        (pages[:, :, None] * page_size + torch.arange(page_size, device=device)).flatten(1).int()
+    )
+    table, kv_rows = ints([[-1] * 600] * 2, device), ints([0, 0], device)
+    lengths = torch.tensor([513 * page_size + 1, 1], device=device)
+    fill_page_table(
+        table, kv_rows, slots, torch.tensor([2, 0], device=device), lengths, page_size, 3
+    )
+    assert table[0].tolist() == pages[2, :514].tolist() + [-1] * 86
+    assert table[1].tolist() == pages[0, :1].tolist() + [-1] * 599
+    assert kv_rows.tolist() == (3 * lengths).tolist()
+
+
+@pytest.mark.parametrize("num_splits", [1, 5])
+@pytest.mark.parametrize("page_rows", [3, 64])
+def test_paged_attention(device, dtype, assert_close, page_rows, num_splits):
+    kv_rows, q_rows = [3, 129, 75, 64], [3, 3, 45, 1]
+    free = random.Random(0).sample(range(100), 100)
+    pages = [[free.pop() for _ in range(-(-rows // page_rows))] for rows in kv_rows]
+    batch = make_batch(pages, kv_rows, q_rows, device)
+    q, cache, out = random_inputs(batch, 100, page_rows, device, dtype)
+    splits = {"num_splits": num_splits, "split_rows": ints(32, device)} if num_splits > 1 else {}
+    plan(batch, **splits)(q, cache, out)
+    assert_close(out, plain_attention(q, cache, batch))
+
+
+def find(batch, page_rows, streams):
+    found = torch.zeros(3, len(batch.kv_rows), dtype=torch.int32, device=batch.kv_rows.device)
+    find_shared_prefixes(batch.page_table, batch.kv_rows, page_rows, streams, *found)
+    return found
+
+
+def test_the_prefix_that_saves_most_is_chosen(device):
+    long, short = [1, 2, 3, 4, 5], [1, 6, 7]
+    pages = [[*long, 9], [10], [*short, 11], [*long, 12], [*short, 13], [1, 14]]
+    batch = make_batch(pages, [2 * len(row) for row in pages], [2] * 6, device)
+    leaders, depths, saved = find(batch, page_rows=2, streams=2).tolist()
+    assert depths == [5, 0, 3, 5, 3, 1]
+    assert leaders == [0, 1, 2, 0, 2, 0]
+    assert saved == [0, 0, 0, 5, 3, 1]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_cascade_equals_plain_attention(device, dtype, assert_close, seed):
+    """On a random radix tree, in a random order."""
+    rng, fresh, streams, page_size = random.Random(seed), itertools.count(1), 3, 4
+    pages = [[next(fresh) for _ in range(9)]]
+    for _ in range(6):
+        shared = rng.choice(pages)[:-1][: rng.choice([0, 2, 9, 9])]
+        pages.append(shared + [next(fresh) for _ in range(rng.randint(1, 3))])
+    rng.shuffle(pages)
+    kv_rows = [(len(row) * page_size - rng.randrange(page_size)) * streams for row in pages]
+    batch = make_batch(pages, kv_rows, [streams] * len(pages), device)
+    q, cache, out = random_inputs(batch, next(fresh), page_size * streams, device, dtype)
+    leaders, depths, saved = find(batch, page_size * streams, streams)
+    assert saved.sum() > 0
+    plan_cascade(plan, batch, leaders, depths, page_size * streams)(q, cache, out)
+    assert_close(out, plain_attention(q, cache, batch))

@@ -1,0 +1,1 @@
+"""Checkpoints, the reference, and real servers for the tests."""

@@ -1,0 +1,193 @@
+"""A real `sglang.launch_server` on loopback, from whichever sglang is importable."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import requests
+
+START_SECONDS = 420
+REQUEST_SECONDS = 240
+LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+CPU_ENGINE = {
+    "SGLANG_USE_CPU_ENGINE": "1",
+    "TRITON_INTERPRET": "1",  # the paged allocator
+    "CUDA_VISIBLE_DEVICES": "",
+}
+
+
+@functools.cache
+def unused_models():
+    """Importing sglang's other models is a third of a start."""
+    folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
+    kept = {"qwen3_scale_seq", "qwen3", "llama"}
+    return ",".join(sorted({file.stem for file in folder.glob("*.py")} - kept))
+
+
+def free_port():
+    """A port that no one holds, below the range from which the kernel hands them out."""
+    for _ in range(200):
+        port = 10000 + int.from_bytes(os.urandom(2), "big") % 20000
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no free port on loopback")
+
+
+@dataclass
+class Completion:
+    """An answer of /generate. `logprobs` are those of the last tokens of `ids`."""
+
+    prompt: list
+    output: list
+    logprobs: list
+    meta: dict
+
+    @classmethod
+    def parse(cls, prompt, answer):
+        meta = answer["meta_info"]
+        outputs = meta.get("output_token_logprobs") or []
+        scored = (meta.get("input_token_logprobs") or [])[1:] + outputs  # the first has none
+        completion = cls(prompt, [entry[1] for entry in outputs], [e[0] for e in scored], meta)
+        assert [entry[1] for entry in scored] == completion.ids[len(completion.ids) - len(scored) :]
+        return completion
+
+    @property
+    def ids(self):
+        return self.prompt + self.output
+
+
+def generate_body(prompt, new_tokens, score_from=0, **fields):
+    """A greedy request. The prompt is scored after `score_from`, and only reused up to there."""
+    return {
+        "input_ids": prompt,
+        "sampling_params": {"max_new_tokens": new_tokens, "temperature": 0, "ignore_eos": True},
+        "return_logprob": True,
+        "logprob_start_len": score_from,
+        **fields,
+    }
+
+
+class Server:
+    """Starts at once. `wait` returns when it serves, so that several can start side by side."""
+
+    def __init__(self, model, work_dir, flags="", *, device="cpu", env=None):
+        self.model, self.device, self.port = Path(model), device, free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        work_dir = Path(work_dir)
+        work_dir.mkdir(parents=True, exist_ok=True)
+        self.log_file = work_dir / f"server-{self.port}.log"
+        environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        environment.pop("PYTHONDONTWRITEBYTECODE", None)
+        environment["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
+        if "--dp-size" not in flags:  # no race for a port between servers
+            rendezvous = f"file://{work_dir}/rendezvous-{self.port}"
+            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = rendezvous
+        usual = f"--host 127.0.0.1 --port {self.port} --enable-metrics --skip-server-warmup"
+        if device == "cpu":
+            environment |= CPU_ENGINE
+            usual += " --device cpu --max-total-tokens 4096 --sleep-on-idle"
+        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+        with self.log_file.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, *usual.split(), *flags.split()],
+                env=environment | dict(env or {}),
+                stdout=log,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        try:
+            return self.wait()
+        except BaseException:
+            self.stop()
+            raise
+
+    def __exit__(self, *_):
+        self.stop()
+
+    @property
+    def log(self):
+        return self.log_file.read_text(errors="replace")
+
+    def wait(self):
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(requests.ConnectionError):
+                if self.get("/model_info").ok:
+                    return self
+            time.sleep(0.2)
+        raise RuntimeError(f"the server is not up:\n{self.log[-5000:]}")
+
+    def stop(self):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+        self.process.wait()
+
+    def get(self, route):
+        return requests.get(self.url + route, timeout=REQUEST_SECONDS)
+
+    def post(self, route, body=None, **options):
+        try:
+            return requests.post(self.url + route, json=body, timeout=REQUEST_SECONDS, **options)
+        except requests.RequestException as error:
+            raise RuntimeError(f"the server did not answer:\n{self.log[-5000:]}") from error
+
+    def generate(self, prompt, new_tokens, score_from=0, **fields):
+        response = self.post("/generate", generate_body(prompt, new_tokens, score_from, **fields))
+        assert response.ok, response.text
+        return Completion.parse(prompt, response.json())
+
+    def generate_batch(self, prompts, new_tokens, score_from=0):
+        """One HTTP request, so that the prompts reach the scheduler together."""
+        response = self.post("/generate", generate_body(prompts, new_tokens, score_from))
+        assert response.ok, response.text
+        return [Completion.parse(*pair) for pair in zip(prompts, response.json(), strict=True)]
+
+    def generate_at_once(self, prompts, new_tokens, score_from=0):
+        """One connection a prompt."""
+        with ThreadPoolExecutor(len(prompts)) as pool:
+            return list(pool.map(lambda p: self.generate(p, new_tokens, score_from), prompts))
+
+    def flush(self):
+        response = self.post("/flush_cache?timeout=30")
+        assert response.ok, response.text
+
+    def assert_idle(self):
+        """Free + cached slots come back to the whole pool: sglang counts the rest as used."""
+        deadline = time.monotonic() + 30
+        while True:
+            loads = self.get("/v1/loads").json()["loads"]
+            fields = ("num_running_reqs", "num_waiting_reqs", "num_used_tokens")
+            if loads and not any(load[field] for load in loads for field in fields):
+                return
+            assert time.monotonic() < deadline, f"slots are still held: {loads}"
+            time.sleep(0.05)
+
+    def metric(self, name, label=""):
+        """The sum over the series whose labels contain `label`."""
+        pattern = rf"^sglang:{name}{{.*{label}.*}} (\S+)$"
+        return sum(map(float, re.findall(pattern, self.get("/metrics").text, re.MULTILINE)))
+
+    @functools.cached_property
+    def info(self):
+        return self.get("/server_info").json()
+
+    @property
+    def pool_tokens(self):
+        return self.info["max_total_num_tokens"]
+
+    @property
+    def longest_prompt(self):
+        return int(re.search(r"prompts of up to (\d+) tokens", self.log)[1])
