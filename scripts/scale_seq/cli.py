@@ -8,6 +8,7 @@ from typing import Any
 
 import click
 
+from scale_seq import __version__
 from scale_seq.errors import ToolError
 from scale_seq.stack import DEFAULT_PATCHES, Stack
 from scale_seq.target import find_target
@@ -47,7 +48,7 @@ class _Commands(click.Group):
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
-@click.version_option(package_name="sglang-scale-seq")
+@click.version_option(__version__)
 def main() -> None:
     """Apply and maintain the patches that make sglang serve Hidden Decoding models."""
 

@@ -24,13 +24,13 @@ from scale_seq.tensors import check_tensors
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 
-_FA3_CAPABILITIES = range(8, 10)  # Ampere to Hopper.
+_HOPPER = 9
 _MIN_DRIVER = 580  # The first for CUDA 13, which the supported releases are built on.
 _CPU_LAUNCH = (
     "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path {model} --device cpu "
     "--attention-backend torch_native --dtype float32 --max-total-tokens 4096"
 )
-_GPU_LAUNCH = "python -m sglang.launch_server --model-path {model} --attention-backend fa3"
+_GPU_LAUNCH = "python -m sglang.launch_server --model-path {model}"
 
 
 @dataclass
@@ -83,11 +83,12 @@ def _check_gpu(diagnosis: Diagnosis, gpu: Gpu | None) -> None:
         diagnosis.add(WARN, "gpu", "none found; the server can run on the CPU, slowly")
         return
     diagnosis.add(OK, "gpu", f"{gpu.name}, {gpu.memory_gib:.1f} GiB, driver {gpu.driver}")
-    if int(gpu.compute_capability) not in _FA3_CAPABILITIES:
+    if int(gpu.compute_capability) != _HOPPER:
         diagnosis.add(
             WARN,
             "gpu",
-            f"FlashAttention 3 needs compute capability 8.x or 9.x, not {gpu.compute_capability}",
+            f"compute capability {gpu.compute_capability} is not Hopper's, so the default "
+            "attention backend is Triton, not FlashAttention 3",
         )
     if int(gpu.driver.partition(".")[0]) < _MIN_DRIVER:
         diagnosis.add(WARN, "gpu", f"sglang's CUDA 13 builds need driver {_MIN_DRIVER} or later")
@@ -128,10 +129,6 @@ def _check_model(diagnosis: Diagnosis, model: str, card_gib: float | None) -> No
         "model",
         f"n={config.num_streams}, {num_tensors} tensors, a context of {config.max_tokens:,} tokens",
     )
-    if config.quantized:
-        diagnosis.add(
-            WARN, "model", "quantised: only its tables were checked, and sizes are bf16's"
-        )
     if card_gib is None:
         diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
     elif not _check_capacity(diagnosis, config, card_gib):

@@ -23,6 +23,7 @@ _FORMAT_PATCH = (
     *("--unified=3", "--diff-algorithm=myers", "--src-prefix=a/", "--dst-prefix=b/"),
 )
 _FILE_NAME = re.compile(r"[\w.+-]+/[\w+-][\w.+-]*\.patch", re.ASCII)
+_CONFLICT_MARKER = re.compile(rb"^\+(<{7}|>{7}) ", re.MULTILINE)
 _ENDS_A_MAIL_BODY = re.compile(r"^(---(\s|$)|diff -|Index: )", re.MULTILINE)
 
 
@@ -122,6 +123,8 @@ def _read_commit(checkout: Checkout, commit: str) -> Patch:
         raise ToolError(f"'{subject}' changes nothing. Drop it with `git rebase -i upstream`.")
     if b"\r\n" in mail.diff:
         raise ToolError(f"'{subject}' has CRLF line ends. Convert its files to LF and amend it.")
+    if _CONFLICT_MARKER.search(mail.diff):
+        raise ToolError(f"'{subject}' still has conflict markers. Resolve them and amend it.")
     header = re.sub(r"\n{3,}", "\n\n", TRAILER.sub("", mail.header)).rstrip()
     return Patch(name, f"{header}\n\n".encode() + mail.diff)
 

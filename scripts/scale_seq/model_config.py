@@ -12,6 +12,7 @@ from scale_seq.errors import ToolError
 ARCHITECTURE = "Qwen3ScaleSeqForCausalLM"
 MODEL_TYPES = ("qwen3_scale_seq", "qwen3")
 MAX_SCALE_SEQ_TIMES = 63
+ROPE_TYPES = ("default", "linear", "yarn")
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -29,7 +30,6 @@ class ModelConfig:
     max_tokens: int
     tied_head: bool = False
     attention_bias: bool = False
-    quantized: bool = False
 
     def table_shapes(self) -> Shapes:
         """The embedding tables, in stream order."""
@@ -69,7 +69,10 @@ class ModelConfig:
 
 def read_json_object(file: Path) -> dict[str, Any]:
     try:
-        value = json.loads(file.read_text(encoding="utf-8-sig"))
+        text = file.read_text(encoding="utf-8")
+        if text.startswith("\ufeff"):  # transformers cannot read such a file.
+            raise ToolError(f"{file} begins with a byte-order mark. Save it as UTF-8 without one.")
+        value = json.loads(text)
     except FileNotFoundError:
         raise ToolError(f"{file} is missing. Name the folder that holds the checkpoint.") from None
     except UnicodeDecodeError:
@@ -90,15 +93,17 @@ def read_model_config(folder: Path) -> ModelConfig:
             f"{raw.get('model_type')!r}. A Hidden Decoding checkpoint needs ['{ARCHITECTURE}'], "
             f"with {' or '.join(map(repr, MODEL_TYPES))}."
         )
+    if feature := _unsupported_feature(raw):
+        raise ToolError(f"{file} asks for {feature}. The server refuses that: serve one without.")
 
     def whole(key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:
-        value = default if raw.get(key) is None else raw[key]
-        if type(value) is not int or not low <= value <= high:
+        value: Any = default if raw.get(key) is None else raw[key]
+        if type(value) not in (int, float) or not low <= value <= high or value != int(value):
             found = "absent" if value is None else json.dumps(value)
             raise ToolError(
                 f"{key} in {file} is {found}. Give a whole number from {low} to {high}."
             )
-        return value
+        return int(value)
 
     # The defaults are those of transformers' Qwen3Config.
     return ModelConfig(
@@ -113,5 +118,32 @@ def read_model_config(folder: Path) -> ModelConfig:
         max_tokens=whole("max_position_embeddings", 32768),
         tied_head=bool(raw.get("tie_word_embeddings")),
         attention_bias=bool(raw.get("attention_bias")),
-        quantized=bool(raw.get("quantization_config")),
+    )
+
+
+def _unsupported_feature(raw: dict[str, Any]) -> str | None:
+    rope = raw.get("rope_scaling") or raw.get("rope_parameters")
+    rope = rope if isinstance(rope, dict) else {}
+    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    if rope_type not in ROPE_TYPES:
+        return f"RoPE of type {rope_type!r} (supported: {', '.join(ROPE_TYPES)})"
+    if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
+        return "RoPE on part of each head"
+    if _has_sliding_layers(raw):
+        return "sliding-window attention"
+    if raw.get("hidden_act", "silu") != "silu":
+        return f"the activation {raw['hidden_act']!r} (supported: silu)"
+    return "quantised weights" if raw.get("quantization_config") else None
+
+
+def _has_sliding_layers(raw: dict[str, Any]) -> bool:
+    if isinstance(raw.get("layer_types"), list):
+        return any(kind != "full_attention" for kind in raw["layer_types"])
+    first_sliding, num_layers = raw.get("max_window_layers", 28), raw.get("num_hidden_layers")
+    if not raw.get("use_sliding_window") or raw.get("sliding_window", 4096) is None:
+        return False
+    return (
+        isinstance(first_sliding, int)
+        and isinstance(num_layers, int)
+        and first_sliding < num_layers
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from importlib.util import resolve_name
 
 from scale_seq.errors import ToolError
@@ -40,6 +41,28 @@ class Module:
     tree: ast.Module
     bindings: dict[str, ast.AST | Import] = field(default_factory=dict)
     star_imports: list[str] = field(default_factory=list)
+
+    @cached_property
+    def inner_imports(self) -> dict[str, Import]:
+        """Every import, those inside functions too."""
+        return dict(pair for node in ast.walk(self.tree) for pair in self.imports(node))
+
+    def may_supply_lazily(self, name: str) -> bool:
+        """Whether the module has a `__getattr__`, and spells the name in a string."""
+        return "__getattr__" in self.bindings and any(
+            isinstance(node, ast.Constant) and node.value == name for node in ast.walk(self.tree)
+        )
+
+    def ingredients(self, class_name: str) -> list[ast.expr]:
+        """For a class that is rebuilt at run time, the classes that may lend it their fields.
+
+        That is how `ServerArgs` is made in some releases: from a module-level list of classes.
+        """
+        nodes = list(scope_nodes(self.tree))
+        targets = (t for node in nodes if isinstance(node, ast.Assign) for t in node.targets)
+        if not any(isinstance(t, ast.Name) and t.id == class_name for t in targets):
+            return []
+        return [e for node in nodes if isinstance(node, ast.List | ast.Tuple) for e in node.elts]
 
     def imports(self, node: ast.AST) -> Iterator[tuple[str, Import]]:
         """The local names that an import statement binds, and to what."""
@@ -110,6 +133,7 @@ class Revision:
         self._packages = {name.rpartition(".")[0] for name in self._paths}
         self._modules: dict[str, Module] = {}
         self._members: dict[ast.AST, dict[str, ast.AST]] = {}
+        self._ancestors: dict[Symbol, list[Symbol]] = {}
         self._searches: dict[Import, list[str]] = {}
 
     def module(self, name: str) -> Module | None:
@@ -137,7 +161,7 @@ class Revision:
         for origin in module.star_imports if module else []:
             if found := self.resolve(Import(origin, wanted.name), seen=(*seen, wanted)):
                 return found
-        if module and "__getattr__" in module.bindings:  # Its names are made at run time.
+        if module and module.may_supply_lazily(wanted.name):
             return Symbol(wanted.module, wanted.name)
         if follow_moves and wanted not in seen and len(places := self.places_of(wanted)) == 1:
             return self.resolve(Import(places[0], wanted.name))
@@ -147,10 +171,8 @@ class Revision:
         """What a name, a dotted name or a type annotation in `module` stands for."""
         match expression:
             case ast.Name(id=name):
-                local = (
-                    i for n in ast.walk(module.tree) for to, i in module.imports(n) if to == name
-                )
-                wanted = Import(module.name, name) if name in module.bindings else next(local, None)
+                is_global = name in module.bindings
+                wanted = Import(module.name, name) if is_global else module.inner_imports.get(name)
                 return self.resolve(wanted, follow_moves=True) if wanted else None
             case ast.Attribute(value=value, attr=name):
                 owner = self.evaluate(module, value)
@@ -168,8 +190,12 @@ class Revision:
         """A class of sglang's and its bases, nearest first; empty for anything else."""
         if symbol is None or not isinstance(symbol.node, ast.ClassDef):
             return []
-        bases = (self.evaluate(self._modules[symbol.module], base) for base in symbol.node.bases)
-        return [symbol, *(a for base in bases if base != symbol for a in self.ancestors(base))]
+        if symbol not in self._ancestors:
+            module = self._modules[symbol.module]
+            self._ancestors[symbol] = [symbol]  # Set first, for a class that names itself.
+            for base in symbol.node.bases + module.ingredients(symbol.name):
+                self._ancestors[symbol] += self.ancestors(self.evaluate(module, base))
+        return self._ancestors[symbol]
 
     def member(self, classes: list[Symbol], name: str) -> Symbol | None:
         """The first of the classes to have a method, field or `self.` attribute of this name."""

@@ -10,6 +10,8 @@ from scale_seq.model_config import ModelConfig, Shapes, read_json_object
 
 _INDEX_FILE = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"
+_DERIVED = "rotary_emb.inv_freq"  # Older checkpoints store it; the server ignores it.
+_DTYPES = ("F32", "F16", "BF16")
 _MAX_HEADER_BYTES = 100_000_000  # The format's own limit.
 
 
@@ -17,17 +19,18 @@ def check_tensors(folder: Path, config: ModelConfig) -> int:
     """Return the number of tensors, or raise an error that names the ones at fault."""
     found: Shapes = {}
     for file in _weight_files(folder):
-        found |= _read_shapes(file)
-    expected = config.table_shapes()
-    if not config.quantized:  # A quantised body has names and shapes of its method's choosing.
-        expected |= config.body_shapes()
-        if _HEAD in found or not config.tied_head:
-            expected[_HEAD] = (config.vocab_size, config.hidden_size)
+        shapes = _read_shapes(file)
+        if repeated := found.keys() & shapes.keys():
+            raise ToolError(f"{file} repeats {name_some(repeated)}. Remove the stale file.")
+        found |= shapes
+    expected = config.table_shapes() | config.body_shapes()
+    if _HEAD in found or not config.tied_head:
+        expected[_HEAD] = (config.vocab_size, config.hidden_size)
 
     faults = []
     if missing := expected.keys() - found.keys():
         faults.append(f"lacks {name_some(missing)}")
-    if surplus := [name for name in found.keys() - expected.keys() if "scale_seq" in name]:
+    if surplus := [name for name in found.keys() - expected.keys() if not name.endswith(_DERIVED)]:
         faults.append(f"has surplus {name_some(surplus)}")
     if misshapen := [
         f"{name} of shape {list(found[name])}, not {list(shape)}"
@@ -68,6 +71,7 @@ def _read_shapes(file: Path) -> Shapes:
         data_bytes = max((entry["data_offsets"][1] for entry in header.values()), default=0)
         needed = 8 + header_bytes + data_bytes
         shapes = {name: tuple(entry["shape"]) for name, entry in header.items()}
+        not_float = [name for name, entry in header.items() if entry["dtype"] not in _DTYPES]
     except (ValueError, LookupError, TypeError, AttributeError):
         raise ToolError(
             f"{file} has no safetensors header: it is cut off, or is a Git LFS pointer. "
@@ -75,4 +79,6 @@ def _read_shapes(file: Path) -> Shapes:
         ) from None
     if size < needed:
         raise ToolError(f"{file} is cut off at {size:,} of {needed:,} bytes. Fetch it again.")
+    if not_float:
+        raise ToolError(f"{name_some(not_float)} in {file} must be {' or '.join(_DTYPES)}.")
     return shapes

@@ -81,7 +81,8 @@ def machine(tmp_path, answer):
 @pytest.mark.parametrize(
     ("config", "tensors", "num_tensors"),
     [
-        ({"model_type": "qwen3"}, {}, 16),
+        ({"model_type": "qwen3", "scale_seq_times": 2.0}, {}, 16),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, {}, 16),
         ({"tie_word_embeddings": True}, {}, 16),
         ({"tie_word_embeddings": True}, {"lm_head.weight": None}, 15),
         ({"scale_seq_times": 0}, {TABLE.format(0): None, TABLE.format(1): None}, 14),
@@ -99,6 +100,9 @@ def test_good_checkpoints(tmp_path, config, tensors, num_tensors):
         ({}, {TABLE.format(0): [9, 8]}, f"{TABLE.format(0)} of shape [9, 8], not [10, 8]"),
         ({}, {"lm_head.weight": None}, "lacks lm_head.weight"),
         ({"architectures": ["Qwen3ForCausalLM"]}, {}, "needs ['Qwen3ScaleSeqForCausalLM']"),
+        ({"rope_scaling": {"type": "dynamic"}}, {}, "RoPE of type 'dynamic'"),
+        ({"use_sliding_window": True, "max_window_layers": 0}, {}, "sliding-window"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantised weights"),
         *(
             ({"scale_seq_times": value}, {}, "whole number from 0 to 63")
             for value in (None, -1, 1.5, 64, "2", True)
@@ -124,11 +128,17 @@ def test_shards_with_an_index_and_a_config_saved_on_windows(tmp_path):
         s: safetensors({n: TENSORS[n] for n in shards if shards[n] == s}) for s in shards.values()
     }
     files["model.safetensors.index.json"] = json.dumps({"weight_map": shards})
-    files["config.json"] = "\ufeff" + json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
+    files["config.json"] = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
     write_files(tmp_path, files)
     assert check(tmp_path) == 16
     (tmp_path / "part-1.safetensors").unlink()
     with pytest.raises(ToolError, match="part-1.safetensors is missing"):
+        check(tmp_path)
+
+
+def test_byte_order_mark_is_named(tmp_path):
+    write_files(save(tmp_path), {"config.json": "\ufeff" + json.dumps(CONFIG)})
+    with pytest.raises(ToolError, match="byte-order mark"):
         check(tmp_path)
 
 
@@ -159,7 +169,7 @@ def test_gpu_machine_from_stock_to_ready(tmp_path, package):
         write_files(package.parent, {record: f"Name: {name}\nVersion: {version}+cu130\n"})
     output = scale_seq(*doctor, **gpu)
     assert "tokens fit in 79.6 GiB, at 96 KV bytes a token" in output and "warn" not in output
-    assert f"--model-path '{tmp_path / 'my model'}' --attention-backend fa3" in output
+    assert f"--model-path '{tmp_path / 'my model'}'\n" in output
 
 
 def test_cpu_machine_and_a_hub_cache_of_symlinks(tmp_path, package):

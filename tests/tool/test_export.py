@@ -85,6 +85,15 @@ def test_bad_commit_leaves_the_old_files(mini, file, commit_message, expected):
     assert expected in refused_export(mini)
 
 
+@pytest.mark.parametrize(
+    ("text", "expected"), [("<<<<<<< HEAD\n", "conflict markers"), ("a = 1\r\n", "CRLF")]
+)
+def test_bad_content_is_not_exported(mini, text, expected):
+    append(mini.work / SRT / "args.py", text)
+    commit_all(mini.work, message("args: x"))
+    assert expected in refused_export(mini)
+
+
 def test_missing_header_gets_a_warning(mini):
     append(mini.work / SRT / "args.py")
     commit_all(mini.work, "args: no reason given")

@@ -7,6 +7,14 @@ from tool.miniature import UPSTREAM
 
 LAYERS = UPSTREAM["srt/layers.py"]
 WITHOUT_ROTATE = LAYERS[LAYERS.index("class Base") :]
+ASSEMBLED_ARGS = """\
+class Schedule:
+    chunk_size: int = 8
+
+class Args: ...
+
+Args = assemble(Args, [Schedule])
+"""
 
 
 def changed(path, old, new):
@@ -100,6 +108,11 @@ def test_change_that_upstream_took_is_dropped(mini):
             changed("srt/args.py", "chunk_size", "chunk"),
             ["changed   Args.chunk_size: no longer on Args"],
         ),
+        (
+            {"srt/layers.py": WITHOUT_ROTATE + "def __getattr__(name): ...\n"},
+            ["broken    sglang.srt.layers.rotate: gone"],
+        ),
+        ({"srt/args.py": ASSEMBLED_ARGS}, []),
         ({"srt/layers.py": "from .ops import Backend, rotate\n", "srt/ops.py": LAYERS}, []),
         ({"srt/layers.py": "from sglang.srt.ops import *\n", "srt/ops.py": LAYERS}, []),
         (changed("srt/layers.py", "x, positions", "x: int, positions: int"), []),

@@ -6,7 +6,7 @@ from scale_seq.footprint import CPU_IMPORT_PATCH, measure
 from scale_seq.git import blob_id
 from scale_seq.rehearsal import rehearse
 from scale_seq.stack import Stack
-from tool.helpers import git, scale_seq
+from tool.helpers import ROOT, git, scale_seq
 
 STACK = Stack()
 MIN_COMMON_SHARE = 0.85
@@ -29,6 +29,10 @@ def test_every_file_belongs_to_a_series():
     files = {str(f.relative_to(STACK.root)) for f in STACK.root.glob("*/*")}
     listed = {name for version in STACK.releases for name in STACK.patch_names(version)}
     assert files == listed | {f"{version}/series" for version in STACK.releases}
+
+
+def test_dockerfile_builds_on_the_default_release():
+    assert f"ARG SGLANG={STACK.default_version}\n" in (ROOT / "Dockerfile").read_text()
 
 
 def test_every_patch_has_its_header(series):
