@@ -1,5 +1,6 @@
 import pytest
 import torch
+
 from support.fleet import Fleet
 
 SERVER_BYTES = 3 * 2**30  # a tiny server, nearly all of it CUDA's own

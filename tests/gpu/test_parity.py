@@ -1,8 +1,11 @@
 """The real server in bfloat16 agrees with the reference, on each backend, eager and in graphs."""
 
+import gzip
+import json
 import random
 
 import pytest
+
 from support import scenarios
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
@@ -75,3 +78,20 @@ def test_cascade_over_several_prefixes(served):
     assert_matches(reference, server.generate_batch(prompts, 20, score_from=-1), BFLOAT16)
     assert "cascade attention is reading shared prefixes once" in server.log
     server.assert_idle()
+
+
+@serving(SETUPS[2], CASCADING[0])
+def test_a_decode_step_never_waits_for_the_stream(served, tmp_path):
+    server, _ = served
+    prompts = [[7] * 70 + [last] for last in range(3)]
+    server.generate_batch(prompts, 4)
+    profile = {"output_dir": str(tmp_path), "activities": ["CPU", "GPU"], "with_stack": False}
+    assert server.post("/start_profile", profile).ok
+    server.generate_batch(prompts, 60, score_from=-1)
+    assert server.post("/stop_profile").ok
+    (trace,) = tmp_path.glob("*.trace.json.gz")
+    events = json.loads(gzip.decompress(trace.read_bytes()))["traceEvents"]
+    calls = sorted((e["ts"], e["name"]) for e in events if e.get("cat") == "cuda_runtime")
+    replays = [time for time, name in calls if name.startswith("cudaGraphLaunch")]
+    steady = {name for time, name in calls if replays[-40] <= time <= replays[-10]}
+    assert not steady & {"cudaStreamSynchronize", "cudaDeviceSynchronize", "cudaMemcpy"}

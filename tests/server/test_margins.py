@@ -3,6 +3,7 @@
 import random
 
 import pytest
+
 from support.checkpoints import write_checkpoint
 from support.parity import BFLOAT16, Gap, random_prompt
 from support.reference import DroppedRow, Reference, ShiftedPositions, SwappedStreams

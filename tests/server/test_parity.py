@@ -1,6 +1,7 @@
 """The real server on the CPU agrees with the reference, however the scheduler moves a request."""
 
 import pytest
+
 from support import scenarios
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32
