@@ -79,7 +79,13 @@ class Client:
             )
         return reply
 
+    async def ping(self) -> None:
+        """Quicker than /health, which generates a token and sleeps."""
+        async with self._request("GET", "/get_model_info") as response:
+            await response.read()
+
     async def server_info(self) -> dict[str, Any]:
+        """Generate something first: until then, sglang 0.5.2 never answers this."""
         async with self._request("GET", "/get_server_info") as response:
             return dict(await response.json())
 

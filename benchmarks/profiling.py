@@ -7,13 +7,19 @@ from pathlib import Path
 from benchmarks import traces
 from benchmarks.client import Client, Reply, together
 from benchmarks.errors import StepFailed
-from benchmarks.workloads import Decode, Prefill, Samples, Workload
+from benchmarks.workloads import (
+    Decode,
+    Prefill,
+    Samples,
+    Workload,
+    decode_together,
+    wait_for_tokens,
+)
 
 PROFILED = ("decode-1", "prefill-128", "prefill-2048", "decode-32", "samples")
 
 _DECODE_STEPS = 20
 _TOKENS_BEFORE_PROFILE = 4
-_POLL_SECONDS = 0.005
 
 
 async def profile(workload: Workload, client: Client) -> traces.Profile:
@@ -52,15 +58,12 @@ async def _record_decode(
     prompts = workload.prompts(client)
     replies = [Reply() for _ in prompts]
 
-    async def generate(prompt: list[int], reply: Reply) -> None:
-        await client.generate(prompt, workload.new_tokens, into=reply)
-
     async def start_once_all_decode() -> None:
-        while min(len(reply.output_ids) for reply in replies) < _TOKENS_BEFORE_PROFILE:
-            await asyncio.sleep(_POLL_SECONDS)
+        await wait_for_tokens(replies, _TOKENS_BEFORE_PROFILE)
         if max(len(reply.output_ids) for reply in replies) + _DECODE_STEPS >= workload.new_tokens:
             raise StepFailed("the requests did not decode together for long enough to profile")
         await client.post("/start_profile", options | {"num_steps": _DECODE_STEPS})
 
-    await together([*map(generate, prompts, replies), start_once_all_decode()])
+    batch = decode_together(client, prompts, workload.new_tokens, replies)
+    await together([batch, start_once_all_decode()])
     return _DECODE_STEPS

@@ -192,15 +192,16 @@ class ServerBench:
         began = time.monotonic()
         while True:
             try:
-                info = await client.server_info()
+                await client.ping()
                 break
             except ServerCrashed as error:
                 if self._process is None:
                     raise StepFailed(f"nothing answers at {client.url}: start it first") from error
                 await asyncio.sleep(_READY_POLL_SECONDS)
         self.result["start_seconds"] = round(time.monotonic() - began, 1)
-        self.result["settings"] = {key: info.get(key) for key in _SETTINGS}
         await warm_up_server(client)
+        info = await client.server_info()
+        self.result["settings"] = {key: info.get(key) for key in _SETTINGS}
 
     async def _repeat(self, workload: Workload, client: Client, values: list[Any]) -> None:
         await workload.warm_up(client)

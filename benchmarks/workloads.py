@@ -18,6 +18,7 @@ TARGET_STREAMS = 8
 
 # The overlap scheduler runs one more step after a request's last token. This outlasts it.
 _SETTLE_SECONDS = 0.03
+_POLL_SECONDS = 0.005
 
 
 @dataclass(frozen=True)
@@ -63,12 +64,36 @@ class Decode(Workload):
         return [client.random_ids(self.prompt_tokens) for _ in range(self.requests)]
 
     async def measure(self, client: Client, traits: ServerTraits) -> float:
-        replies = await together(client.generate(p, self.new_tokens) for p in self.prompts(client))
+        replies = [Reply() for _ in range(self.requests)]
+        await decode_together(client, self.prompts(client), self.new_tokens, replies)
         return 1e3 * (median_gap(replies) if len(replies) > 1 else mean_gap(replies[0]))
 
     def floor(self, card: Card, streams: int) -> float:
         mean_context_tokens = self.prompt_tokens + self.new_tokens // 2
         return card.decode_ms(self.requests * mean_context_tokens * streams)
+
+
+async def decode_together(
+    client: Client, prompts: list[list[int]], new_tokens: int, replies: list[Reply]
+) -> None:
+    """Fill `replies` from one batch. Its last request is sent once the others have a token.
+
+    sglang counts a half-prefilled request twice against --max-running-requests. A last request
+    that is queued at such a moment is held back until another has finished.
+    """
+    *first, last = zip(prompts, replies, strict=True)
+
+    async def send_last() -> None:
+        await wait_for_tokens(replies[:-1], 1)
+        await client.generate(last[0], new_tokens, into=last[1])
+
+    jobs = [client.generate(prompt, new_tokens, into=reply) for prompt, reply in first]
+    await together([*jobs, send_last()])
+
+
+async def wait_for_tokens(replies: list[Reply], num_tokens: int) -> None:
+    while any(len(reply.output_ids) < num_tokens for reply in replies):
+        await asyncio.sleep(_POLL_SECONDS)
 
 
 def mean_gap(reply: Reply) -> float:

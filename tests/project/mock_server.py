@@ -22,6 +22,7 @@ parser.add_argument("--incremental", action="store_true")
 args, other_flags = parser.parse_known_args()
 
 running = 0
+has_generated = asyncio.Event()
 trace_folder = None
 
 
@@ -33,6 +34,7 @@ def note(**entry):
 
 async def generate(request):
     global running
+    has_generated.set()
     body = await request.json()
     prompt, new_tokens = body["input_ids"], body["sampling_params"]["max_new_tokens"]
     fault = args.fault if len(prompt) == args.fault_at else None
@@ -60,7 +62,12 @@ async def generate(request):
     return response
 
 
+async def model_info(request):
+    return web.json_response({})
+
+
 async def server_info(request):
+    await has_generated.wait()  # as in sglang 0.5.2
     info = {"version": "mock", "max_total_num_tokens": 8000, "quantization": args.quantization}
     return web.json_response(info)
 
@@ -94,6 +101,7 @@ if args.fault == "start":
 config = json.loads((args.model_path / "config.json").read_text())
 note(pid=os.getpid(), flags=other_flags, config=config, marker=os.environ.get("MARKER"))
 app = web.Application()
+app.router.add_get("/get_model_info", model_info)
 app.router.add_get("/get_server_info", server_info)
 for handler in (generate, flush_cache, start_profile, stop_profile):
     app.router.add_post(f"/{handler.__name__}", handler)
