@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import pytest
+
 from support.fleet import serving
 from support.stock import PLAIN_MODELS, Pair
 

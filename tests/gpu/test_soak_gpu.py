@@ -1,6 +1,7 @@
 """A short soak in bfloat16, through graphs, pages and cascade attention."""
 
 import pytest
+
 from support import soak
 from support.fleet import Setup, serving
 

@@ -1,6 +1,7 @@
 """With the stack applied, a plain Qwen3 and a Llama are served as with only the import patch."""
 
 import pytest
+
 from support.stock import PLAIN_MODELS, Pair
 
 

@@ -1,6 +1,7 @@
 """A short soak. `make soak` runs a long one."""
 
 import pytest
+
 from support import soak
 from support.checkpoints import write_checkpoint
 from support.reference import SwappedStreams
