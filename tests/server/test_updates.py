@@ -1,0 +1,145 @@
+"""A weight update reaches every table, or is rejected and leaves the old weights serving."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from support.checkpoints import table_name, write_checkpoint
+from support.parity import FLOAT32
+from support.server import Server
+from support.trainer import PROMPT, Trainer, assert_accepted, assert_rejected
+
+STREAMS = 3
+ROUTES = ["from_disk", "from_tensors", "from_bucket", "from_group", "from_group_bucket"]
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+HEAD, NORM = "lm_head.weight", "model.norm.weight"
+
+
+@pytest.fixture(scope="module")
+def trainer(tmp_path_factory):
+    """The model is tied. Untied ones are updated in test_parallel.py and on the GPU."""
+    folder = tmp_path_factory.mktemp("updates")
+    config = {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 10.0, **YARN}}
+    model = write_checkpoint(folder / "model", STREAMS, **config)
+    with Server(model, folder) as server:
+        yield Trainer(server, folder, FLOAT32)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_update_changes_all_weights_and_drops_the_cache(trainer, route):
+    trainer.check_update(route)
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_misshapen_table_is_rejected(trainer, route):
+    trainer.check_misshapen_table(route)
+
+
+@pytest.mark.parametrize("route", ["from_disk", "from_tensors", "from_group"])
+def test_cache_is_kept_on_request(trainer, route):
+    trainer.start_from(1)
+    assert_accepted(getattr(trainer, route)(trainer.tensors(2), flush_cache=False))
+    completion = trainer.server.generate(PROMPT, 1, score_from=-1)
+    assert completion.meta["cached_tokens"] == len(PROMPT) - 1
+
+
+@pytest.mark.parametrize("stream", range(STREAMS))
+def test_one_table_alone(trainer, stream):
+    """With the first table the tied head changes too."""
+    old, name = trainer.start_from(1), table_name(stream)
+    table = {name: trainer.tensors(2)[name]}
+    assert_accepted(trainer.from_tensors(table))
+    trainer.assert_serves(old | table, instead_of=old)
+
+
+def test_state_dict_in_buckets(trainer):
+    """As a trainer sends it: float32, the tied head included, and one flush at the end."""
+    old, new = trainer.start_from(1), trainer.tensors(2)
+    items = [(name, tensor.float()) for name, tensor in new.items()]
+    items.append((HEAD, new[table_name(0)].float()))
+    for bucket in range(4):
+        assert_accepted(trainer.from_bucket(dict(items[bucket::4]), flush_cache=bucket == 3))
+    assert trainer.assert_serves(new, instead_of=old) == 0
+
+
+def test_bad_checkpoints_are_rejected(trainer):
+    old, new = trainer.start_from(1), trainer.tensors(2)
+    path = trainer.server.get("/model_info").json()["model_path"]
+    incomplete = {name: tensor for name, tensor in new.items() if name != trainer.last_table}
+    cut_off = trainer.save(new) / "model.safetensors"
+    cut_off.write_bytes(cut_off.read_bytes()[:-100])
+    other_rope = trainer.save(new, rope_parameters={"rope_type": "default", "rope_theta": 10.0})
+    for response, cause in [
+        (trainer.from_disk(incomplete), f"lacks {trainer.last_table}"),
+        (trainer.from_disk(new | {table_name(STREAMS): new[table_name(0)] + 1}), "has no place"),
+        (trainer.from_path(cut_off.parent), "cut off or damaged"),
+        (trainer.from_path(trainer.folder), "Cannot find any model weights"),
+        (trainer.from_path(other_rope), "rope_parameters is"),
+        (trainer.from_path(trainer.save(new, rms_norm_eps=0.1)), "rms_norm_eps is 0.1"),
+        *(
+            (trainer.from_disk(new, load_format=name), f"load_format {name} is not supported")
+            for name in ("dummy", "pt", "sharded_state", "no-such-format")
+        ),
+    ]:
+        assert_rejected(response, cause)
+    assert trainer.server.get("/model_info").json()["model_path"] == path
+    assert trainer.assert_serves(old) > 0
+
+
+def test_checkpoint_may_spell_rope_the_old_way_or_have_no_config(trainer):
+    trainer.start_from(1)
+    spelling = {"rope_parameters": None, "rope_theta": 10.0, "rope_scaling": YARN}
+    assert_accepted(trainer.from_path(trainer.save(trainer.tensors(2), **spelling)))
+    bare = trainer.save(trainer.tensors(3))
+    (bare / "config.json").unlink()
+    assert_accepted(trainer.from_path(bare, load_format="safetensors"))
+    trainer.assert_serves(trainer.tensors(3))
+
+
+def test_bad_tensors_are_rejected(trainer):
+    old, new = trainer.start_from(1), trainer.tensors(2)
+    for response, cause in [
+        (trainer.from_tensors(new | {table_name(STREAMS): new[table_name(0)]}), "has no place"),
+        (trainer.from_tensors(new | {NORM: new[NORM].to(torch.int8)}), "is torch.int8"),
+        (trainer.from_tensors(new | {HEAD: new[table_name(1)]}), "config.json ties them"),
+        (trainer.from_tensors(new | {NORM: None}), "cannot be read"),
+        (trainer.from_tensors(new, load_format="flattened_bucket"), "cannot be read"),
+        *(
+            (trainer.from_tensors(new, load_format=name), f"load_format {name} is not supported")
+            for name in ("direct", "my_package.my_loader")
+        ),
+    ]:
+        assert_rejected(response, cause)
+    assert trainer.assert_serves(old) > 0
+
+
+def test_bad_announcements_of_a_broadcast_are_rejected(trainer):
+    old = trainer.start_from(1)
+    assert_accepted(trainer.from_group({NORM: old[NORM]}))
+    body = {"names": [NORM], "dtypes": ["bfloat16"], "shapes": [[128]]}
+    body["group_name"] = trainer.group_name
+    for change, cause in [
+        ({"group_name": "no-such-group"}, "no-such-group"),
+        ({"dtypes": ["no_such_dtype"]}, "no_such_dtype"),
+        ({"shapes": []}, "length"),
+    ]:
+        with trainer.session():
+            response = trainer.server.post("/update_weights_from_distributed", body | change)
+        assert response.status_code == 400
+        assert cause in response.json()["message"]
+    trainer.assert_serves(old)
+
+
+def test_checkpoint_engine_is_refused(trainer):
+    response = trainer.server.post("/update_weights_from_ipc", {"zmq_handles": {}})
+    assert_rejected(response, "checkpoint engine")
+    trainer.server.generate(PROMPT, 1)
+
+
+def test_quantized_model_takes_no_update():
+    """FP8 needs a GPU, where test_updates_gpu.py asks the server."""
+    from sglang.srt.scale_seq import weights
+
+    with pytest.raises(ValueError, match="--quantization takes no updates"):
+        weights.check_update(SimpleNamespace(quant_config=object()), [])
