@@ -23,6 +23,7 @@ args, other_flags = parser.parse_known_args()
 
 running = 0
 has_generated = asyncio.Event()
+batch_is_full = asyncio.Event()
 trace_folder = None
 
 
@@ -48,6 +49,8 @@ async def generate(request):
         await asyncio.Event().wait()
 
     running += 1
+    if len(prompt) == 512 and running == 32:
+        batch_is_full.set()
     output = [(prompt[-1] + i) % 1000 for i in range(new_tokens // 2 if fault else new_tokens)]
     note(prompt=prompt, output=output, running=running, sampling=body["sampling_params"])
     response = web.StreamResponse()
@@ -57,6 +60,8 @@ async def generate(request):
         ids = output[count - 1 if args.incremental else 0 : count]
         chunk = {"output_ids": ids, "meta_info": {"completion_tokens": count}}
         await response.write(f"data: {json.dumps(chunk)}\n\n".encode())
+        if len(prompt) == 512 and running > 1:  # so that decode-32 overlaps on a busy machine too
+            await batch_is_full.wait()
     running -= 1
     await response.write(b"data: [DONE]\n\n")
     return response

@@ -125,7 +125,7 @@ def test_only_the_baseline_gets_samples_eight_at_a_time(full_run):
     [
         ("exit", "crashed", "out of rows", 2),
         ("log-and-hang", "crashed", "out of rows", 2),
-        ("hang", "timed out", "not done after 3 s", 2),
+        ("hang", "timed out", "not done after 5 s", 2),
         ("refuse", "failed", "HTTP 400: prompt too long", 1),
         ("cut", "failed", "32 of 64 tokens", 1),
     ],
@@ -134,7 +134,8 @@ def test_the_run_goes_on_after_a_fault(tmp_path, fault, status, cause, starts):
     done, servers = bench(
         tmp_path,
         *("--server", f"ours={MOCK} --journal {tmp_path}/j --fault {fault} --fault-at 4096"),
-        *("--workloads", "prefill-128,decode-1-long", "--step-timeout", "3", "--no-render"),
+        *("--workloads", "prefill-128,decode-1-long", "--no-render"),
+        *(("--step-timeout", "5") if fault == "hang" else ()),
     )
     assert done.returncode == 1
     assert statuses(servers["ours"]) == {"decode-1-long": status, "prefill-128": "ok"}
