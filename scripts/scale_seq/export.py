@@ -11,6 +11,7 @@ from scale_seq import transaction
 from scale_seq.checkout import BASE_REF, TRAILER, Checkout, fingerprint, name_in_release
 from scale_seq.errors import ToolError, name_some
 from scale_seq.patch import Patch
+from scale_seq.rehearsal import rehearse
 from scale_seq.stack import PACKAGED_PATCHES, RELEASES_FILE, Series, Stack
 
 _FORMAT_PATCH = (
@@ -46,15 +47,19 @@ def export(
             transaction.recover(stack.root)
         stack = Stack(stack.root)
         wanted = _wanted_files(stack, checkout, series)
+        agreed = {name: fingerprint(new) for name, new in wanted.items() if new is not None}
+        newer = [] if force else _newer_common_patches(stack, checkout, series)
+        wanted = {name: new for name, new in wanted.items() if name not in newer}
         present = {name: stack.read(name) for name in wanted if (stack.root / name).exists()}
         changes = {name: new for name, new in wanted.items() if present.get(name) != new}
         warnings = _warnings(stack, series, set(changes))
+        if newer:
+            warnings.append(f"Kept the newer {name_some(newer)}, which this checkout lacks.")
         if not check:
             if not force:
                 _refuse_lost_updates(checkout, {n: present[n] for n in changes if n in present})
             transaction.write_all(stack.root, changes)
-            checkout.known_files = {n: fingerprint(new) for n, new in wanted.items() if new}
-            checkout.known_files[f"{series.version}/series"] = fingerprint(_listing(series))
+            checkout.known_files = agreed
             checkout.save()
     written = [name for name, content in changes.items() if content is not None]
     return ExportResult(stack.root, written, sorted(changes.keys() - written), warnings)
@@ -148,6 +153,30 @@ def _wanted_files(stack: Stack, checkout: Checkout, series: Series) -> dict[str,
         entry = checkout.release.as_toml().encode()
         wanted[RELEASES_FILE] = stack.read(RELEASES_FILE).rstrip() + b"\n\n" + entry
     return wanted
+
+
+def _newer_common_patches(stack: Stack, checkout: Checkout, series: Series) -> list[str]:
+    """Common patches that another checkout has changed and this one has not. Those stay."""
+    newer = {
+        patch.name: Patch(patch.name, stack.read(patch.name))
+        for patch in series.patches
+        if patch.is_common
+        and checkout.known_files.get(patch.name) == fingerprint(patch.content)
+        and (stack.root / patch.name).exists()
+        and stack.read(patch.name) != patch.content
+    }
+    if newer:
+        combined = Series(series.version, tuple(newer.get(p.name, p) for p in series.patches))
+        stock = {
+            path: checkout.git.run("cat-file", "blob", blob)
+            for path, blob in series.stock_blobs.items()
+            if blob
+        }
+        try:
+            rehearse(combined, stock)
+        except ToolError:
+            return []  # They do not combine, so the export is refused as a lost update.
+    return list(newer)
 
 
 def _refuse_lost_updates(checkout: Checkout, overwritten: dict[str, bytes]) -> None:

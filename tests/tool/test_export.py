@@ -67,6 +67,18 @@ def test_export_does_not_undo_another_checkouts_export(mini):
     assert "An edit" not in (mini.patches / "1.0/registry.patch").read_text()
 
 
+def test_common_patch_that_only_another_checkout_changed_is_kept(mini):
+    mini.run("rebase", "--onto", "2.0", "--wheel", mini.publish("2.0"), "--dir", "next")
+    append(mini.work / SRT / "scale_seq/wide.py")
+    git(mini.work, "commit", "--all", "--fixup", "HEAD~2")
+    git(mini.work, "rebase", "--interactive", "--autosquash", "upstream")
+    mini.run("export", "work")
+    for _ in range(2):
+        assert "Kept the newer common/model.patch" in mini.run("export", "next")
+    assert "An edit" in (mini.patches / "common/model.patch").read_text()
+    assert "on sglang 2.0" in mini.run("apply", mini.install("2.0"))
+
+
 @pytest.mark.parametrize(
     ("file", "commit_message", "expected"),
     [
