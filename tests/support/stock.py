@@ -7,7 +7,6 @@ import re
 from pathlib import Path
 
 from scale_seq.git import blob_id
-from scale_seq.patch import PACKAGE_PREFIX
 from scale_seq.stack import Stack
 from support.checkpoints import SHAPE, make_tensors, write_files
 from support.parity import random_prompt
@@ -45,13 +44,14 @@ def applied_series():
 
 
 def _unapply(section, content):
-    """Undo one file's hunks. Each is looked for by its text, so that neither git nor patch runs."""
-    for hunk in re.split(rb"^@@ .*\n", section, flags=re.MULTILINE)[1:]:
-        lines = hunk.splitlines(keepends=True)
-        old, new = (b"".join(x[1:] for x in lines if x[:1] in s) for s in (b" -", b" +"))
-        assert content.count(new) == 1, f"the importable sglang lacks this hunk:\n{hunk.decode()}"
-        content = content.replace(new, old)
-    return content
+    """Undo one file's hunks, on a host that may have neither git nor patch."""
+    lines = content.splitlines(keepends=True)
+    _, *parts = re.split(rb"^@@ -\S+ \+(\d+).*\n", section, flags=re.MULTILINE)
+    for first, hunk in reversed(list(zip(map(int, parts[::2]), parts[1::2], strict=True))):
+        marked = hunk.splitlines(keepends=True)
+        old, new = ([x[1:] for x in marked if x[:1] in signs] for signs in (b" -", b" +"))
+        lines[first - 1 : first - 1 + len(new)] = old
+    return b"".join(lines)
 
 
 def stock_files(keep=()):
@@ -62,13 +62,14 @@ def stock_files(keep=()):
             continue
         sections = re.split(rb"^diff --git ", patch.diff, flags=re.MULTILINE)[1:]
         for change, section in zip(patch.changes, sections, strict=True):
-            assert section.startswith(f"a/{PACKAGE_PREFIX}{change.path} ".encode())
             if change.blob_before is None:
                 files[change.path] = None
                 continue
             content = files.get(change.path) or (package / change.path).read_bytes()
             files[change.path] = _unapply(section, content)
-            assert blob_id(files[change.path]) == change.blob_before, f"{change.path} is edited"
+            assert blob_id(files[change.path]) == change.blob_before, (
+                f"{package / change.path} is not as {patch.name} leaves it; apply this stack"
+            )
     return files
 
 
