@@ -36,7 +36,7 @@ SETUPS = [
     setup("fa3", 1, f"{EAGER} --page-size 32"),
     setup("fa3", 2, f"{EAGER} --page-size 32", config=TIED),
     setup("fa3", 4, f"{EAGER} --page-size 16"),
-    setup("triton", 3, "--page-size 1"),
+    setup("triton", 3, "--page-size 1", config={"head_dim": 64}),
     setup("flashinfer", 8),
     setup("flashinfer", 3, f"{EAGER} --page-size 1"),
     *CASCADING,

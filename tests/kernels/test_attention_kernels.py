@@ -96,8 +96,8 @@ def test_the_prefix_that_saves_most_is_chosen(device):
     assert saved == [0, 0, 0, 5, 3, 1]
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_cascade_equals_plain_attention(device, dtype, assert_close, seed):
+@pytest.mark.parametrize(("seed", "num_parts"), [(0, 1), (1, 3), (2, 3)])
+def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_parts):
     """On a random radix tree, in a random order."""
     rng, fresh, streams, page_size = random.Random(seed), itertools.count(1), 3, 4
     pages = [[next(fresh) for _ in range(9)]]
@@ -110,5 +110,5 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed):
     q, cache, out = random_inputs(batch, next(fresh), page_size * streams, device, dtype)
     leaders, depths, saved = find(batch, page_size * streams, streams)
     assert saved.sum() > 0
-    plan_cascade(plan, batch, leaders, depths, page_size * streams)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))

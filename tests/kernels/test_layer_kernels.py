@@ -1,6 +1,7 @@
 import pytest
 import torch
 from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear
+from sglang.srt.scale_seq.kernels.gated import gated_linear
 from sglang.srt.scale_seq.kernels.gather import gather_rows
 from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
 from torch.nn.functional import rms_norm, silu
@@ -56,3 +57,15 @@ def test_few_rows(device, dtype, assert_close, rows, in_size, out_size):
     assert_close(few_rows_linear(inputs, weight), exact)
     assert_close(few_rows_linear(inputs, weight, gated=True), silu(gate) * up)
     assert_close(few_rows_linear(inputs, weight, add_to=residual.clone()), exact + residual)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("rows", [129, 2307])
+def test_gated(device, dtype, assert_close, rows):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernel is for Hopper")
+    inputs = torch.randn(rows, 200, device=device, dtype=dtype)
+    weight = torch.randn(2 * 1160, 200, device=device, dtype=dtype) / 5
+    gate, up = (inputs.double() @ weight.double().T).chunk(2, -1)
+    assert_close(gated_linear(inputs, weight), silu(gate) * up)
