@@ -34,7 +34,6 @@ _COPIED_SETTINGS = (
     "hidden_act",
     "hidden_size",
     "intermediate_size",
-    "max_position_embeddings",
     "num_attention_heads",
     "num_hidden_layers",
     "num_key_value_heads",
@@ -125,6 +124,8 @@ def _convert_config(llama: dict[str, Any], streams: int) -> dict[str, Any]:
         "head_dim": llama["hidden_size"] // llama["num_attention_heads"],
         # Rows advance n positions a token. This keeps tokens as far apart as they were in training.
         "rope_scaling": {"rope_type": "linear", "factor": float(streams)},
+        # sglang multiplies this by that factor, and the model reads no more tokens than before.
+        "max_position_embeddings": llama["max_position_embeddings"] // streams,
         "torch_dtype": "bfloat16",  # float16 cannot hold the shrunken projections
         **{name: llama[name] for name in _COPIED_SETTINGS},
     }

@@ -61,6 +61,7 @@ def test_every_stream_gets_the_table_and_rope_is_stretched(llama, tmp_path):
     assert config["architectures"] == ["Qwen3ScaleSeqForCausalLM"]
     assert config["model_type"] == "qwen3_scale_seq" and "auto_map" not in config
     assert (config["scale_seq_times"], config["rope_scaling"]["factor"]) == (3, 4)
+    assert 4 * config["max_position_embeddings"] == llama.config.max_position_embeddings
     weights = load_file(tmp_path / "demo/model.safetensors")
     extra = sorted(name for name in weights if "scale_seq" in name)
     assert extra == [f"model.scale_seq_embed_tokens_list.{i}.weight" for i in range(3)]
