@@ -16,6 +16,8 @@ from scale_seq.stack import Stack
 
 _SOURCE = ("scripts", "benchmarks")
 _CONFIG = str(ROOT / "pyproject.toml")
+# Without upstream's files beside the added ones, ruff would sort its modules as third-party.
+_AS_SGLANG = ("--no-cache", "--config", "lint.isort.known-first-party = ['sglang']")
 
 
 def copy_added_files(release: str, destination: Path) -> int:
@@ -51,7 +53,7 @@ def main() -> int:
         if count := copy_added_files(release, folder):
             added = f"on the {count} files that the patches add to sglang {release}"
             passed += [
-                _passes(f"ruff {added}", folder, *ruff, "--no-cache", "sglang"),
+                _passes(f"ruff {added}", folder, *ruff, *_AS_SGLANG, "sglang"),
                 _passes(f"mypy {added}", folder, *mypy, "--explicit-package-bases", "sglang"),
             ]
     return 0 if all(passed) else 1
