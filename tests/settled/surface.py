@@ -1,0 +1,127 @@
+"""Every HTTP route and request field of the supported releases, and why it is safe."""
+
+# A body that the route would accept on another model, and a word of our answer.
+REFUSED_ROUTES = {
+    "/release_memory_occupation": ({}, "stop the server"),
+    "/resume_memory_occupation": ({}, "stop the server"),
+    "/checkpoint/prepare": ({}, "stop the server"),
+    "/checkpoint/restore": ({}, "stop the server"),
+    "/weights_checker": ({"action": "reset_tensors"}, "/get_weights_by_name"),
+    "/start_expert_distribution_record": ({}, "no experts"),
+    "/stop_expert_distribution_record": ({}, "no experts"),
+    "/dump_expert_distribution_record": ({}, "no experts"),
+    "/send_weights_to_remote_instance": (
+        {"master_address": "127.0.0.1", "ports": "0"},
+        "from the checkpoint",
+    ),
+    "/init_weights_send_group_for_remote_instance": (
+        {"master_address": "127.0.0.1", "ports": "0", "group_rank": 0, "world_size": 1},
+        "from the checkpoint",
+    ),
+    # sglang declines these itself, as their flags are refused.
+    "/load_lora_adapter": ({"lora_name": "a", "lora_path": "a"}, "LoRA"),
+    "/unload_lora_adapter": ({"lora_name": "a"}, "LoRA"),
+    "/hicache/storage-backend/clear": ({}, "cache"),
+    "/add_external_corpus": ({"corpus_id": "a", "documents": ["a"]}, "speculative"),
+    "/remove_external_corpus": ({"corpus_id": "a"}, "speculative"),
+}
+
+TESTED_ROUTES = {
+    "server/test_parity.py::test_matches_the_reference": "/generate /flush_cache /v1/loads",
+    "server/test_clients.py::test_completion": "/v1/completions",
+    "server/test_clients.py::test_chat": "/v1/chat/completions",
+    "server/test_routes.py::test_score": "/v1/score",
+    "server/test_routes.py::test_embeddings": "/encode /v1/embeddings",
+    "server/test_routes.py::test_routes_of_another_kind_of_server": (
+        "/classify /v1/classify /v1/rerank"
+    ),
+    "server/test_routes.py::test_a_session_branches": "/open_session /close_session",
+    "server/test_routes.py::test_pausing": "/pause_generation /continue_generation /slow_down",
+    "server/test_routes.py::test_weights_are_read_by_their_checkpoint_names": (
+        "/get_weights_by_name"
+    ),
+    "server/test_routes.py::test_the_engine_is_guarded_too": "/hicache/storage-backend",
+    "server/test_soak.py::test_short_soak": "/abort_request",
+    "server/test_updates.py::test_update_changes_all_weights_and_drops_the_cache": """
+        /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
+        /init_weights_update_group /destroy_weights_update_group /begin_weight_update
+        /end_weight_update
+    """,
+    "server/test_updates.py::test_checkpoint_engine_is_refused": "/update_weights_from_ipc",
+}
+
+OTHER_ROUTES = {
+    "another spelling of generating or scoring": """
+        /v1/responses* /v1/messages* /api/* /invocations /vertex_generate /v1/decisions
+        /v1/systemone /health /health_generate
+    """,
+    "text alone": "*tokenize /parse_function_call /separate_reasoning",
+    "reports and logs": """
+        / /ping /ready /docs* /redoc /openapi.json /v1/models* *model_info *server_info /get_load
+        *weight_version /configure_logging /set_trace_level /set_internal_state /freeze_gc
+        /start_profile /stop_profile
+    """,
+    "the rest of a refused feature": """
+        /load_lora_adapter_from_tensors /list_external_corpora /clear_hicache_storage_backend
+        /get_hicache_l3_cache_layout /unified-cache/external-linker /plugin_weight_update
+        *remote_instance_transfer_engine_info /checkpoint/status /pd_role_switch *_elastic_ep
+        /v1/audio/transcriptions /v1/realtime
+    """,
+}
+
+# A value for each, and the route that takes it.
+REFUSED_FIELDS = {
+    "/generate": {
+        "input_embeds": [[0.0] * 128],
+        "positional_embed_overrides": {"positions": [0]},
+        "image_data": "data:image/png;base64,",
+        "video_data": "data:video/mp4;base64,",
+        "audio_data": "data:audio/wav;base64,",
+        "lora_path": "adapter",
+        "lora_id": "adapter",
+        "return_routed_experts": True,
+        "return_indexer_topk": True,
+        "multi_item_delimiter_indices": [0],
+        "token_indices_to_pool": [0],
+        "decision_layout": [1, 1],
+        "bidir_prefix_len": 1,
+    },
+    "/encode": {
+        "embed_overrides": [[0.0] * 128],
+        "return_pooled_hidden_states": True,
+        "is_cross_encoder_request": True,
+    },
+}
+
+TESTED_FIELDS = {
+    "server/test_parity.py::test_matches_the_reference": """
+        input_ids sampling_params max_new_tokens return_logprob logprob_start_len
+    """,
+    "server/test_clients.py::test_chat": "text",
+    "server/test_routes.py::test_top_and_chosen_logprobs": "top_logprobs_num token_ids_logprob n",
+    "server/test_routes.py::test_hidden_states": "return_hidden_states",
+    "server/test_routes.py::test_a_session_branches": "session_params",
+    "server/test_routes.py::test_a_bad_value_is_named": "beam_width is_normalized",
+}
+
+OTHER_FIELDS = {
+    "sampling and stopping, after the last row is picked": """
+        temperature top_p top_k min_p *_penalty min_new_tokens stop* ignore_eos no_stop_trim
+        json_schema regex ebnf* structural_tag logit_bias sampling_seed custom_params watermark
+        custom_logit_processor require_reasoning max_thinking_tokens *sampling_mask*
+        sampling_logprobs_mode token_ids_logprob_rows return_entropy
+    """,
+    "the form of the text and of the answer": """
+        stream stream_interval *_special_tokens return_text_in_logprobs return_flat_raw_*
+        return_bytes return_prompt_token_ids background dimensions encoding_format embedding_*
+    """,
+    "identity, routing and logs": """
+        rid session_id conversation_id extra_key cache_salt priority routing_key *_dp_rank
+        bootstrap_* decode_tp_size http_worker_ipc log_metrics no_logs custom_labels
+        external_trace_header received_time
+    """,
+    "settings of a refused field or flag": """
+        mm_* *_mm_inputs modalities use_audio_in_video video_config images_config *_dynamic_patch
+        num_items_assigned encoder_* embed_override_token_id routed_experts_start_len kv_hints
+    """,
+}

@@ -1,0 +1,56 @@
+"""Resolve a launch command in this process, as `sglang.launch_server` does before it starts."""
+
+import argparse
+import contextlib
+import functools
+import os
+import shlex
+import sys
+from unittest import mock
+
+PUBLISHED = (
+    "--trust-remote-code --tp-size 1 --chunked-prefill-size -1 --attention-backend fa3 "
+    "--mem-fraction-static 0.82 --max-running-requests 32 --context-length 131072 "
+    "--cuda-graph-max-bs 128 --cuda-graph-bs 1 2 4 8 16 32 64 128"
+)
+H100_MB = 80 * 1024
+
+
+@functools.cache
+def parser():
+    from sglang.srt.server_args import ServerArgs
+
+    command = argparse.ArgumentParser()
+    ServerArgs.add_cli_args(command)
+    return command
+
+
+@contextlib.contextmanager
+def _hopper(memory_mb):
+    """Answer what the launch asks about the card. No kernel runs."""
+    with contextlib.ExitStack() as patches:
+        patches.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+        for name, module in list(sys.modules.items()):
+            if name.startswith("sglang.") and "get_device_memory_capacity" in vars(module):
+                memory = mock.patch.object(
+                    module, "get_device_memory_capacity", lambda *_: memory_mb
+                )
+                patches.enter_context(memory)
+        yield
+
+
+def resolve(model, flags="", *, gpu_mb=None, env=None):
+    """The resolved `ServerArgs`, for the CPU or for a Hopper card with `gpu_mb` of memory."""
+    from sglang.srt.scale_seq import upstream_args
+    from sglang.srt.server_args import ServerArgs
+
+    device = "--device cpu"
+    if gpu_mb:  # this process has the CPU engine's defaults for these two
+        device = "--device cuda --dtype bfloat16 --cuda-graph-backend-prefill breakable"
+    given = parser().parse_args(["--model-path", str(model), *shlex.split(f"{device} {flags}")])
+    card = _hopper(gpu_mb) if gpu_mb else contextlib.nullcontext()
+    with mock.patch.dict(os.environ, env or {}), card:  # resolving sets variables
+        args = ServerArgs.from_cli_args(given)
+        if hasattr(args, "resolve_once"):
+            args.resolve_once()
+    return upstream_args.view(args)
