@@ -20,13 +20,12 @@ def kv_bytes_per_token(config: ModelConfig) -> int:
 
 
 def host_table_bytes(config: ModelConfig) -> int:
-    """The embedding tables in pinned host memory: all but a tied head's."""
-    num_tables = config.num_streams - config.tied_head
-    return num_tables * config.vocab_size * config.hidden_size * _BYTES_PER_VALUE
+    """The embedding tables, which are in pinned host memory."""
+    return config.num_streams * config.vocab_size * config.hidden_size * _BYTES_PER_VALUE
 
 
 def gpu_weight_bytes(config: ModelConfig) -> int:
-    """The body and the head. A tied head is the first table, and is just as large."""
+    """The body and the head. A tied head is a copy of the first table."""
     num_values = sum(math.prod(shape) for shape in config.body_shapes().values())
     return (num_values + config.vocab_size * config.hidden_size) * _BYTES_PER_VALUE
 

@@ -1,6 +1,6 @@
 import pytest
 import torch
-from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear
+from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear, few_rows_norm
 from sglang.srt.scale_seq.kernels.gated import gated_linear
 from sglang.srt.scale_seq.kernels.gather import gather_rows
 from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
@@ -54,6 +54,8 @@ def test_few_rows(device, dtype, assert_close, rows, in_size, out_size):
     residual = torch.randn(rows, 2 * out_size, device=device, dtype=dtype)
     exact = inputs.double() @ weight.double().T
     gate, up = exact.chunk(2, -1)
+    normed = rms_norm(inputs.double(), [in_size], weight[0].double(), 1e-6)
+    assert_close(few_rows_norm(inputs, weight[0], 1e-6), normed)
     assert_close(few_rows_linear(inputs, weight), exact)
     assert_close(few_rows_linear(inputs, weight, gated=True), silu(gate) * up)
     assert_close(few_rows_linear(inputs, weight, add_to=residual.clone()), exact + residual)
