@@ -70,12 +70,12 @@ def test_a_forward_pass_is_bounded_and_the_log_says_so(launch, caplog, flag, ask
 
 
 def test_sizes_within_the_bound_are_kept(launch, caplog):
-    sizes = "--chunked-prefill-size 2048 --max-running-requests 7 --max-prefill-tokens 512"
+    sizes = "--chunked-prefill-size 1536 --max-running-requests 7 --max-prefill-tokens 1600"
     args = launch(
         8, f"{sizes} --page-size 64 --cuda-graph-bs-decode 1 3 --cuda-graph-bs-prefill 64"
     )
-    assert (args.chunked_prefill_size, args.max_running_requests) == (2048, 7)
-    assert (args.max_prefill_tokens, args.page_size) == (512, 64)
+    assert (args.chunked_prefill_size, args.max_running_requests) == (1536, 7)
+    assert (args.max_prefill_tokens, args.page_size) == (1600, 64)
     assert (args.cuda_graph_config.decode.bs, args.cuda_graph_config.prefill.bs) == ([1, 3], [64])
     assert "instead of" not in caplog.text
 

@@ -79,6 +79,13 @@ def test_allowed_on_the_gpu(model, flags):
     assert resolve(model, flags, gpu_mb=H100_MB).page_size == 32
 
 
+def test_the_host_cache_is_refused_for_very_wide_slots(tmp_path):
+    wide = write_checkpoint(tmp_path, 17, num_attention_heads=8, num_key_value_heads=8)
+    flag = "--enable-hierarchical-cache"
+    assert "over 32 KiB" in refusal(wide, flag, gpu_mb=H100_MB)
+    assert resolve(wide, f"{flag} --tp-size 2", gpu_mb=H100_MB).enable_hierarchical_cache
+
+
 def test_refused_variables(model):
     from sglang.srt.scale_seq import refusals
 

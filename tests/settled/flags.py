@@ -7,7 +7,7 @@ every member, present or to come, is safe for the same reason.
 # A field, with a value that is refused unless it is a switch.
 REFUSED = """
 enable_lora lora_paths=adapter speculative_algorithm=NGRAM decoupled_spec_role=drafter
-enable_return_aux_hidden_states dllm_algorithm=LowConfidence training_free_loop={} enable_mis
+dllm_algorithm=LowConfidence training_free_loop={} enable_mis
 enable_dynamic_chunking enable_pdmux enable_pd_role_switch use_ray enable_mfu_metrics
 
 enable_dp_attention attn_dp_size=2 enable_dp_lm_head lm_head_vp_size=2 attn_cp_size=2 dcp_size=2
@@ -37,7 +37,7 @@ disaggregation_decode_enable_offload_kvcache
 model_impl=transformers load_format=pt startup_weight_load_mode=overlap weight_cache_mode=client
 custom_weight_loader=loaders.mine modelexpress_config={} cpu_offload_gb=1 offload_group_size=2
 remote_instance_weight_loader_start_seed_via_transfer_engine enable_memory_saver
-checkpoint_prepare_on_startup smg_grpc_mode grpc_port=20000
+checkpoint_prepare_on_startup smg_grpc_mode
 
 forward_hooks=[{}] msprobe_dump_config=probe.json debug_tensor_dump_output_folder=dumps
 debug_tensor_dump_input_file=ids.npy
@@ -57,8 +57,10 @@ disaggregation_decode_allocation_policy=prefill_complete disaggregation_enable_k
 disaggregation_decode_host_receive_threshold=0.5
 """
 
-# Refused too, but sglang may first rewrite them as a flag above.
-REFUSED_ALIASES = "enable_flashinfer_allreduce_fusion grpc_mode"
+# Refused too, but sglang may first rewrite them as a flag above, or ask for one.
+REFUSED_INDIRECTLY = """
+enable_flashinfer_allreduce_fusion grpc_mode grpc_port=20000 enable_return_aux_hidden_states
+"""
 
 # The test that shows the values which are not refused to be right.
 TESTED = {
@@ -179,6 +181,6 @@ INERT = {
     "images and audio": """
         mm_* *_mm_* *media* *image_processor* asr_* encoder_* enable_adaptive_dispatch_to_encoder
         disable_multimodal language_model_only enable_token_space_processor
-        enable_precise_embedding_interpolation
+        enable_precise_embedding_interpolation uocr_*
     """,
 }

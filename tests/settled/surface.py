@@ -51,9 +51,9 @@ TESTED_ROUTES = {
 }
 
 OTHER_ROUTES = {
-    "another spelling of generating or scoring": """
+    "another spelling of generating, scoring or embedding": """
         /v1/responses* /v1/messages* /api/* /invocations /vertex_generate /v1/decisions
-        /v1/systemone /health /health_generate
+        /v1/systemone /v2/embed /health /health_generate
     """,
     "text alone": "*tokenize /parse_function_call /separate_reasoning",
     "reports and logs": """

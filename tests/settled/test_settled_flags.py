@@ -16,7 +16,8 @@ def values(text, context=""):
     return {field: f"{value} {context}" for field, _, value in pairs}
 
 
-REFUSED = values(flags.REFUSED) | values(flags.REFUSED_ALIASES)
+INDIRECT = values(flags.REFUSED_INDIRECTLY)
+REFUSED = values(flags.REFUSED) | INDIRECT
 REFUSED |= values(flags.REFUSED_WITH_DISAGGREGATION, "--disaggregation-mode decode")
 SETTLED = [*REFUSED, *names(flags.TESTED, flags.INDEPENDENT, flags.INERT)]
 
@@ -51,12 +52,11 @@ def test_what_is_listed_as_refused_is_refused_by_name(model):
         try:
             resolve(model, f"--attention-backend fa3 {flag} {REFUSED[field]}", gpu_mb=H100_MB)
             faults[flag] = "accepted"
-        except Refused as refusal:
-            named = flag in str(refusal).split() or field in flags.REFUSED_ALIASES.split()
-            if not named or "; " not in str(refusal) or "\n" in str(refusal):
-                faults[flag] = str(refusal)
-        except (Exception, SystemExit) as error:
-            faults[flag] = repr(error)
+        except ValueError as error:
+            line = str(error)
+            named = flag in line.split() and "; " in line and "\n" not in line
+            if not (field in INDIRECT or (isinstance(error, Refused) and named)):
+                faults[flag] = repr(error)
     assert faults == {}
 
 
