@@ -1,0 +1,138 @@
+"""KV that mooncake moves from a prefill to a decode server gives the reference's answers."""
+
+import contextlib
+import random
+from types import SimpleNamespace
+
+import pytest
+
+from support import pairs
+from support.checkpoints import write_checkpoint
+from support.launching import H100_MB, resolve
+from support.parallel import cpu_ranks
+from support.parity import FLOAT32, assert_matches, random_prompt
+from support.reference import Reference
+
+STREAMS, POOL, RESERVED = 4, 384, 16
+FLAGS = (
+    f"--page-size 4 --chunked-prefill-size 32 --max-total-tokens {POOL} "
+    f"--num-reserved-decode-tokens {RESERVED}"
+)
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), STREAMS)
+
+
+@pytest.mark.parametrize("mode", ["prefill", "decode"])
+@pytest.mark.parametrize(
+    "option",
+    [
+        "--disaggregation-transfer-backend fake",
+        "--disaggregation-transfer-backend nixl",
+        "--disaggregation-decode-enable-radix-cache",
+        "--optimistic-prefill-attempts 1",
+        "--dp-size 2",
+        "--pp-size 2",
+        "--is-embedding",
+        "--enable-hierarchical-cache",
+        "--kv-cache-dtype fp8_e4m3",
+    ],
+)
+def test_untested_options_are_refused(model, mode, option):
+    with pytest.raises(SystemExit, match=f"{option.split()[0]} .*not supported(;| with --disagg)"):
+        resolve(model, f"--disaggregation-mode {mode} {option}", gpu_mb=H100_MB)
+
+
+def test_prefill_on_a_cpu_needs_the_plain_scheduler(model):
+    with pytest.raises(SystemExit, match="add --disable-overlap-schedule"):
+        resolve(model, "--disaggregation-mode prefill")
+
+
+def test_staging_buffer_is_refused(model):
+    with pytest.raises(SystemExit, match="STAGING_BUFFER is not supported"):
+        resolve(model, "--disaggregation-mode decode", env={"SGLANG_DISAGG_STAGING_BUFFER": "1"})
+
+
+@pytest.mark.parametrize(
+    ("streams", "differences", "refused"),
+    [
+        (STREAMS, {"seed": 1}, False),
+        (2, {}, True),
+        (2, {"num_key_value_heads": 4}, True),  # slots of the same size
+        (STREAMS, {"num_hidden_layers": 3}, True),
+    ],
+)
+def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, differences, refused):
+    from sglang.srt.scale_seq import disaggregation
+
+    def manager(folder):
+        return SimpleNamespace(
+            server_args=resolve(folder), attn_tp_size=1, kv_cache_dtype_str="auto"
+        )
+
+    prefill = manager(write_checkpoint(tmp_path, streams, **differences))
+    peer = SimpleNamespace(kv_cache_dtype=disaggregation.advertise(prefill))
+    disaggregation.read_advert(manager(model), peer)
+    assert peer.kv_cache_dtype == "auto"
+    assert hasattr(peer, "mismatch") == refused
+
+
+@pytest.mark.slow
+def test_transfers_in_a_private_network(tmp_path):
+    pairs.run_isolated(f"{__file__}::TestTransfers", "slow", tmp_path)
+
+
+@pytest.mark.slow
+class TestTransfers:
+    __test__ = pairs.ISOLATED
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def servers(cls, model, tmp_path_factory):
+        """Prefill and decode at TP=2, and a decode server at TP=1."""
+        folder = tmp_path_factory.mktemp("pair")
+        with contextlib.ExitStack() as stack:
+            servers = []
+            for start, size in (
+                (pairs.start_prefill, 2),
+                (pairs.start_decode, 2),
+                (pairs.start_decode, 1),
+            ):
+                servers.append(
+                    start(model, folder, f"{FLAGS} --tp-size {size}", env=cpu_ranks(size))
+                )
+                stack.callback(servers[-1].stop)
+            yield servers
+
+    @pytest.fixture
+    def pair(self, servers):
+        return pairs.Pair(*servers[:2])
+
+    def test_matches_the_reference(self, pair, model):
+        pair.check(Reference(model), FLOAT32)
+
+    def test_longest_prompt_is_served_and_the_next_refused(self, pair, model):
+        """A decode server also needs its reserved tokens, or the request would wait for ever."""
+        prompt = random_prompt(random.Random(1), pair.decode.longest_prompt)
+        assert POOL - 2 * RESERVED < len(prompt) <= POOL - RESERVED
+        assert_matches(Reference(model), [pair.generate(prompt, 2)], FLOAT32)
+        assert pair.decode.post("/generate", pair.body([*prompt, 0], 2)).status_code == 400
+
+    def test_unequal_tp_fails_the_request_and_not_the_server(self, servers):
+        pair = pairs.Pair(servers[0], servers[2])
+        for _ in range(2):
+            response = pair.decode.post("/generate", pair.body([1, 2, 3], 4))
+            assert not response.ok
+            assert "prefill server has TP=2" in response.text
+            assert "decode server has TP=1" in response.text
+        pair.decode.assert_idle()
+
+    def test_retraction(self, pair, model):
+        """The decode server parks a retracted request's slots in host memory."""
+        rng = random.Random(2)
+        completions = pair.generate_at_once([random_prompt(rng, 20 + i) for i in range(8)], 60)
+        assert any(completion.meta["num_retractions"] for completion in completions)
+        assert_matches(Reference(model), completions, FLOAT32)
+        pair.decode.assert_idle()
