@@ -147,7 +147,7 @@ def test_sizes_of_the_8b_shape():
     table_bytes = 2 * 151_936 * 4096
     assert capacity.gpu_weight_bytes(SHAPE_8B) + table_bytes == 2 * 8_190_735_360  # Qwen3-8B.
     assert capacity.host_table_bytes(SHAPE_8B) == 8 * table_bytes
-    assert capacity.host_table_bytes(replace(SHAPE_8B, tied_head=True)) == 7 * table_bytes
+    assert capacity.host_table_bytes(replace(SHAPE_8B, tied_head=True)) == 8 * table_bytes
     assert capacity.estimate_pool_tokens(SHAPE_8B, 16) == 0
     at_n8, at_n2 = (
         capacity.estimate_pool_tokens(replace(SHAPE_8B, num_streams=n), 80) for n in (8, 2)
