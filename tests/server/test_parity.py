@@ -44,8 +44,6 @@ def served(request, tmp_path_factory):
 @pytest.mark.parametrize("scenario", scenarios.ALL)
 def test_matches_the_reference(served, scenario):
     server, reference = served
-    if scenario is scenarios.retraction and server.info["disable_radix_cache"]:
-        pytest.skip("the chunk cache reserves all output of a request that ignores end-of-sequence")
     scenarios.check(scenario, server, reference, FLOAT32)
 
 

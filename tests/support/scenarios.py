@@ -6,10 +6,12 @@ They size themselves to the server's pages, chunks and pool; `SMALL_POOL` keeps 
 
 import random
 
+from support.checkpoints import SHAPE
 from support.parity import assert_matches, random_prompt
 
 # Admit more than the pool can finish, so that requests are retracted.
 SMALL_POOL = "--schedule-conservativeness 0.01 --max-total-tokens"
+END = SHAPE["eos_token_id"]
 
 
 def alone(server, rng):
@@ -49,11 +51,13 @@ def chunks(server, rng):
 
 
 def retraction(server, rng):
-    prompts = [random_prompt(rng, server.pool_tokens // 20 + i) for i in range(8)]
+    """The requests may stop early: sglang can reserve the whole output of one that may not."""
+    prompts = [random_prompt(rng, server.pool_tokens // 20 + i) for i in range(12)]
     new_tokens = server.pool_tokens // 8
-    completions = server.generate_at_once(prompts, new_tokens)
+    sampling = {"max_new_tokens": new_tokens, "temperature": 0}
+    completions = server.generate_at_once(prompts, new_tokens, sampling_params=sampling)
     assert any(c.meta["num_retractions"] for c in completions)
-    assert {len(c.output) for c in completions} == {new_tokens}
+    assert all(len(c.output) == new_tokens or c.output[-1] == END for c in completions)
     return completions
 
 

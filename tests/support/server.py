@@ -155,10 +155,12 @@ class Server:
         assert response.ok, response.text
         return [Completion.parse(*pair) for pair in zip(prompts, response.json(), strict=True)]
 
-    def generate_at_once(self, prompts, new_tokens, score_from=0):
+    def generate_at_once(self, prompts, new_tokens, score_from=0, **fields):
         """One connection a prompt."""
         with ThreadPoolExecutor(len(prompts)) as pool:
-            return list(pool.map(lambda p: self.generate(p, new_tokens, score_from), prompts))
+            return list(
+                pool.map(lambda p: self.generate(p, new_tokens, score_from, **fields), prompts)
+            )
 
     def flush(self):
         response = self.post("/flush_cache?timeout=30")
