@@ -16,7 +16,7 @@ from support.checkpoints import make_config, make_tensors, table_name, write_fil
 from support.loading import load, single_rank
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
-from support.server import START_SECONDS, Server
+from support.server import START_SECONDS, Server, unused_models
 
 STREAMS = 3
 CONFIG = make_config(STREAMS)
@@ -108,6 +108,7 @@ def assert_stops(folder, *words, flags=""):
         load(folder, flags)
     for word in words:
         assert word in str(stop.value)
+    assert torch.get_default_dtype() == torch.float32
 
 
 # The same model
@@ -376,5 +377,6 @@ def test_a_model_file_that_fails_to_import_never_falls_back_to_transformers(tmp_
     broken = {"srt/models/qwen3_scale_seq.py": b"raise ImportError('a name has moved')\n"}
     path = stock.python_path(stock.write_tree(tmp_path / "tree", broken))
     env = {"PYTHONPATH": path, "HF_HOME": str(tmp_path / "hf")}
+    env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models().replace(",transformers,", ",")
     log = log_of_failed_start(model, tmp_path, "--trust-remote-code", env)
     assert "ImportError: a name has moved" in log

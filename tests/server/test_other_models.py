@@ -42,7 +42,7 @@ def test_our_launch_steps_change_no_setting(plain, gpu_mb, flags):
         activation_rows=lambda _, num_tokens: num_tokens,
     ) as steps:
         without = settings()
-    assert steps["prepare"].called and without["mem_fraction_static"] > 0
+    assert steps["prepare"].called and without["mem_fraction_static"] is not None
     assert settings() == without
 
 

@@ -6,6 +6,8 @@ import os
 import shlex
 from unittest import mock
 
+import torch
+
 from support.launching import parser
 from support.server import unused_models
 
@@ -22,7 +24,11 @@ def _launched(model, flags):
         if hasattr(args, "resolve_once"):
             args.resolve_once()
         publish(args, role="test")
-        yield args
+        default_dtype = torch.get_default_dtype()
+        try:
+            yield args
+        finally:  # a load that fails leaves the model's dtype as the default
+            torch.set_default_dtype(default_dtype)
 
 
 @contextlib.contextmanager
