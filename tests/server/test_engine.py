@@ -1,0 +1,116 @@
+"""`sglang.Engine` in this process: generation, hidden states and embeddings."""
+
+import contextlib
+import random
+
+import pytest
+import torch
+
+from support.checkpoints import make_config, make_tensors, write_checkpoint
+from support.parity import FLOAT32, assert_matches, random_prompt
+from support.reference import Reference
+from support.server import CPU_ENGINE, LOOPBACK, Completion, generate_body, unused_models
+
+STREAMS, CHUNK = 4, 32
+
+
+@contextlib.contextmanager
+def start(folder, **options):
+    import sglang
+
+    model = write_checkpoint(folder / "model", STREAMS)
+    environment = LOOPBACK | CPU_ENGINE
+    environment["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
+    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in environment.items():
+            patch.setenv(name, value)
+        engine = sglang.Engine(
+            model_path=str(model),
+            device="cpu",
+            max_total_tokens=1024,
+            chunked_prefill_size=CHUNK,
+            sleep_on_idle=True,
+            **options,
+        )
+    try:
+        yield engine, Reference(model)
+    finally:
+        engine.shutdown()
+
+
+def assert_close(ours, theirs):
+    torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=FLOAT32.largest)
+
+
+class TestGeneration:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def started(cls, tmp_path_factory):
+        with start(tmp_path_factory.mktemp("engine"), enable_return_hidden_states=True) as started:
+            yield started
+
+    def test_matches_the_reference(self, started):
+        engine, reference = started
+        prompts = [random_prompt(random.Random(size), size) for size in (3, 20, 2 * CHUNK + 5)]
+        answers = engine.generate(**generate_body(prompts, 6))
+        completions = [Completion.parse(*pair) for pair in zip(prompts, answers, strict=True)]
+        assert_matches(reference, completions, FLOAT32)
+
+    def test_one_hidden_state_a_token(self, started):
+        """The prompt's states come as one block, then one state for each token that is fed back."""
+        engine, reference = started
+        prompts = [random_prompt(random.Random(size), size) for size in (1, 9, 14)]
+        answers = engine.generate(**generate_body(prompts, 5, return_hidden_states=True))
+        for prompt, answer in zip(prompts, answers, strict=True):
+            block, *steps = answer["meta_info"]["hidden_states"]
+            ids = Completion.parse(prompt, answer).ids
+            assert_close([*block, *steps], reference.states(ids[:-1]))
+
+    def test_update_from_shared_tensors(self, started, tmp_path):
+        engine, old = started
+        prompt = random_prompt(random.Random(0), 20)
+        for seed, reference in [
+            (1, Reference(write_checkpoint(tmp_path, STREAMS, seed=1))),
+            (0, old),
+        ]:
+            tensors = make_tensors(make_config(STREAMS), seed)
+            success, message = engine.update_weights_from_tensor(list(tensors.items()))
+            assert success, message
+            answer = engine.generate(**generate_body(prompt, 4))
+            assert_matches(reference, [Completion.parse(prompt, answer)], FLOAT32)
+
+
+@pytest.mark.slow
+class TestEmbedding:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def started(cls, tmp_path_factory):
+        with start(tmp_path_factory.mktemp("embedding"), is_embedding=True) as started:
+            yield started
+
+    @staticmethod
+    def check(started, texts):
+        """Returns each text's cached tokens."""
+        engine, reference = started
+        answers = engine.encode(texts)
+        for text, answer in zip(texts, answers, strict=True):
+            state = reference.states(engine.tokenizer_manager.tokenizer.encode(text))[-1]
+            assert_close(answer["embedding"], state / state.norm())
+            assert answer["meta_info"]["prompt_tokens"] == len(text)
+        return [answer["meta_info"]["cached_tokens"] for answer in answers]
+
+    @staticmethod
+    def text(size):
+        return "".join(random.Random(size).choices("abcdefghijklmnopqrstuvwxyz", k=size))
+
+    def test_pools_the_last_row_of_the_last_token(self, started):
+        self.check(started, [self.text(size) for size in (1, 2, 9, 17)])
+
+    def test_across_chunks(self, started):
+        self.check(started, [self.text(size) for size in (CHUNK, CHUNK + 1, 3 * CHUNK + 5, 4)])
+
+    def test_on_a_prefix_hit(self, started):
+        text = self.text(80)
+        self.check(started, [text])
+        assert self.check(started, [text, text[:50] + "XYZ"]) == [79, 50]
