@@ -7,9 +7,10 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
+from scale_seq.calls import calls_still_fit
 from scale_seq.patch import PACKAGE_PREFIX
 from scale_seq.symbols import (
     Function,
@@ -38,6 +39,7 @@ class Finding:
     name: str
     change: str
     breaks_import: bool = False
+    calls_still_fit: bool = False  # Only parameters that the file leaves out have changed.
 
 
 def find_drift(old: Revision, new: Revision, our_paths: list[str]) -> list[Finding]:
@@ -49,10 +51,12 @@ def find_drift(old: Revision, new: Revision, our_paths: list[str]) -> list[Findi
             for finding in comparison.check(module):
                 # Every broken import needs its own edit, so each file's is listed.
                 place = finding.path if finding.breaks_import else ""
-                findings.setdefault((finding.use, place + finding.name), finding)
+                key = (finding.use, place + finding.name)
+                if key not in findings or findings[key].calls_still_fit > finding.calls_still_fit:
+                    findings[key] = finding
     overridden = {f.name for f in findings.values() if f.use is Use.OVERRIDES}
     kept = (f for f in findings.values() if f.use is not Use.USES or f.name not in overridden)
-    return sorted(kept, key=lambda f: (not f.breaks_import, f.path, f.line, f.name))
+    return sorted(kept, key=lambda f: (not f.breaks_import, f.calls_still_fit, f.path, f.line))
 
 
 @dataclass(frozen=True)
@@ -87,8 +91,8 @@ class _Comparison:
             change = f"moved to {' or '.join(places[:3])}" if places else "gone"
             yield _finding(module, node, Use.IMPORTS, str(wanted), change, breaks_import=True)
         before, after = (r.resolve(wanted, follow_moves=True) for r in (self.old, self.new))
-        if before and after and (changed := _signature_change(before, after)):
-            yield _finding(module, node, Use.USES, before.name, changed)
+        if before and after:
+            yield from _check_signature(module, node, Use.USES, before, after)
 
     def _check_subclass(self, module: Module, definition: ast.ClassDef) -> Iterator[Finding]:
         own = defined_names(definition)
@@ -125,8 +129,8 @@ class _Comparison:
         after = self.new.member(new_classes, name)
         if after is None:
             yield _finding(module, node, use, before.name, f"no longer on {new_classes[0].name}")
-        elif change := _signature_change(before, after):
-            yield _finding(module, node, use, before.name, change)
+        else:
+            yield from _check_signature(module, node, use, before, after)
 
     def _upstream_classes(
         self, revision: Revision, module: Module | None, classes: list[ast.expr]
@@ -135,6 +139,15 @@ class _Comparison:
         return [
             a for symbol in found for a in revision.ancestors(symbol) if a.module not in self.ours
         ]
+
+
+def _check_signature(
+    module: Module, node: ast.AST, use: Use, before: Symbol, after: Symbol
+) -> Iterator[Finding]:
+    if change := _signature_change(before, after):
+        # An override is called by upstream, which may pass any parameter.
+        fit = use is Use.USES and calls_still_fit(module.tree, before, after)
+        yield replace(_finding(module, node, use, before.name, change), calls_still_fit=fit)
 
 
 def _signature_change(before: Symbol, after: Symbol) -> str | None:

@@ -63,6 +63,11 @@ class Patch:
         folded = HeaderParser().parsestr(self.header).get(name, "")
         return str(make_header(decode_header(folded.replace("\n", ""))))
 
+    def retirement(self) -> list[str]:
+        """The header's `Drop when:` paragraphs, each on one line."""
+        paragraphs = (" ".join(text.split()) for text in self.body.split("\n\n"))
+        return [text for text in paragraphs if text.startswith("Drop when:")]
+
     def missing_header_parts(self) -> list[str]:
         missing = [] if self.field("Subject") else ["Subject:"]
         return missing + [

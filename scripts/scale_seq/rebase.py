@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from pathlib import Path
 
@@ -23,14 +23,13 @@ from scale_seq.checkout import (
 from scale_seq.drift import Finding, find_drift
 from scale_seq.errors import ToolError
 from scale_seq.git import Git, GitError
+from scale_seq.moves import new_places
 from scale_seq.patch import PACKAGE_PREFIX, Patch
 from scale_seq.stack import Stack
 from scale_seq.symbols import Revision
 
 OLD_BASE_REF = "refs/tags/old-upstream"
 OLD_SERIES_REF = "refs/tags/old-stack"
-
-_MIN_DISTINCTIVE_LINE_CHARS = 25
 
 
 class Verdict(Enum):
@@ -53,14 +52,19 @@ class RebaseReport:
     folder: Path
     patches: list[PatchResult]
     findings: list[Finding]
+    requirements: list[str]  # How the wheel's own differ, in words.
 
     @property
     def has_conflicts(self) -> bool:
         return any(result.verdict is Verdict.CONFLICT for result in self.patches)
 
     @property
+    def names_to_adapt(self) -> list[Finding]:
+        return [finding for finding in self.findings if not finding.calls_still_fit]
+
+    @property
     def needs_work(self) -> bool:
-        return self.has_conflicts or bool(self.findings)
+        return self.has_conflicts or bool(self.names_to_adapt)
 
 
 def rebase(
@@ -77,8 +81,9 @@ def rebase(
     old = stack.release(old_version or _nearest_supported(stack, new.version))
     series = stack.series(old.version)
     folder = folder or Path("build", f"rebase-{new.version}")
+    old_wheel = wheels.pinned_wheel(old)
     with new_repository(folder) as git:
-        import_wheel(git, wheels.pinned_wheel(old), old.version, OLD_BASE_REF)
+        import_wheel(git, old_wheel, old.version, OLD_BASE_REF)
         import_wheel(git, new_wheel, new.version, BASE_REF)
         commit_series(git, series, OLD_BASE_REF, new.version)
         git.run("update-ref", OLD_SERIES_REF, "HEAD")
@@ -90,7 +95,8 @@ def rebase(
             _try_patch(git, patch, commit, new.version)
             for patch, commit in zip(series.patches, commits, strict=True)
         ]
-        report = RebaseReport(old.version, new.version, folder, results, _drift(git, "HEAD"))
+        findings, needs = _drift(git, "HEAD"), wheels.requirement_changes(old_wheel, new_wheel)
+        report = RebaseReport(old.version, new.version, folder, results, findings, needs)
 
         try:
             git.run("rebase", "--quiet", "--onto", BASE_REF, OLD_BASE_REF, BRANCH)
@@ -138,7 +144,9 @@ def _try_patch(git: Git, patch: Patch, commit: str, version: str) -> PatchResult
         git.run("apply", "--index", "--whitespace=nowarn", stdin=patch.content)
         result = PatchResult(name, Verdict.CLEAN)
     except GitError:
-        result = _merge(git, patch, commit, name)
+        merged = _merge(git, patch, commit, name)
+        # Upstream has changed this code, and so may have made the patch needless.
+        result = replace(merged, notes=(*merged.notes, *patch.retirement()))
     git.run("commit", "--quiet", "--allow-empty", "--message", name)
     return result
 
@@ -150,7 +158,7 @@ def _merge(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
         conflicted = git.lines("diff", "--name-only", "--diff-filter=U")
         if not conflicted:
             raise
-        notes = tuple(_set_aside(git, commit, path) for path in conflicted)
+        notes = tuple(_set_aside(git, patch, commit, path) for path in conflicted)
         return PatchResult(name, Verdict.CONFLICT, notes)
     touched = [p.removeprefix(PACKAGE_PREFIX) for p in git.lines("diff", "--cached", "--name-only")]
     if not touched:
@@ -159,30 +167,14 @@ def _merge(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
     return PatchResult(name, Verdict.MERGED, tuple(f"followed a rename to {p}" for p in renamed))
 
 
-def _set_aside(git: Git, commit: str, path: str) -> str:
+def _set_aside(git: Git, patch: Patch, commit: str, path: str) -> str:
     """Take upstream's side of a conflicted file, and describe the conflict."""
     note = path.removeprefix(PACKAGE_PREFIX)
     if git.attempt("checkout", "HEAD", "--", path) is None:
         git.run("rm", "--quiet", "--force", "--", path)
         note += " was removed upstream"
-    if moved_to := _file_with_context(git, commit, path):
-        note += f" (the lines around the change are now in {moved_to})"
+    elif note not in {change.path for change in patch.changes}:
+        note += ", as upstream has renamed it"
+    if places := new_places(git, commit, path):
+        note += f" (the lines around the change are now in {' and '.join(places)})"
     return note
-
-
-def _file_with_context(git: Git, commit: str, path: str) -> str | None:
-    """Another file that has more of the hunks' old lines than `path` still has, if there is one."""
-    diff = git.lines("diff", "--unified=6", f"{commit}^", commit, "--", path)
-    old_lines = {line[1:].strip() for line in diff[4:] if line.startswith((" ", "-"))}
-    patterns = [
-        f"-e{line}"
-        for line in sorted(old_lines)
-        if len(line) >= _MIN_DISTINCTIVE_LINE_CHARS and "import " not in line
-    ]
-    if not patterns:
-        return None
-    matches = set(Revision(git, None).files_with("--only-matching", "--fixed-strings", *patterns))
-    files = [match.partition(":")[0] for match in matches]
-    best = max(sorted(set(files)), key=files.count, default=path)
-    is_convincing = files.count(best) > max(files.count(path), len(patterns) // 4, 1)
-    return best.removeprefix(PACKAGE_PREFIX) if is_convincing else None

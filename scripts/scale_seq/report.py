@@ -14,7 +14,10 @@ def as_text(report: RebaseReport, patches_folder: Path | None = None) -> str:
     for result in report.patches:
         lines.append(f"{result.verdict.value:<9} {result.name}")
         lines += [f"{'':<12}{note}" for note in result.notes]
-    lines += ["", findings_as_text(report.findings), "", "Next:"]
+    lines += ["", findings_as_text(report.findings)]
+    if report.requirements:
+        lines += ["", "Requirements:", *(f"  {change}" for change in report.requirements)]
+    lines += ["", "Next:"]
     return "\n".join(lines + [f"  {step}" for step in _next_steps(report, patches_folder)])
 
 
@@ -23,8 +26,7 @@ def findings_as_text(findings: list[Finding]) -> str:
         return "No upstream name that our new files use has moved or changed."
     lines = ["Upstream names that our new files use:"]
     for finding in findings:
-        label = "broken" if finding.breaks_import else "changed"
-        lines.append(f"{label:<9} {finding.name}: {finding.change}")
+        lines.append(f"{_label(finding):<9} {finding.name}: {finding.change}")
         lines.append(f"{'':<12}{finding.path}:{finding.line} {finding.use.value} it")
     return "\n".join(lines)
 
@@ -37,16 +39,24 @@ def as_markdown(report: RebaseReport, patches_folder: Path | None = None) -> str
         lines.append(f"| `{result.name}` | {result.verdict.value} | {notes} |")
     if report.findings:
         lines += ["", "### Upstream names that our new files use", ""]
-        lines += ["| Name | Change | Breaks the import | Where |", "| --- | --- | --- | --- |"]
+        lines += ["| Name | Change | Result | Where |", "| --- | --- | --- | --- |"]
     for finding in report.findings:
         lines.append(
             f"| `{finding.name}` | {_escape(finding.change)} "
-            f"| {'yes' if finding.breaks_import else 'no'} "
+            f"| {_label(finding)} "
             f"| `{finding.path}:{finding.line}` {finding.use.value} it |"
         )
+    if report.requirements:
+        lines += ["", "### Requirements", "", *(f"- {_escape(c)}" for c in report.requirements)]
     repeat = f"scale-seq rebase --from {report.old_version} --onto {report.new_version}"
     lines += ["", "### Next", "", f"On another machine, first run `{repeat}`.", ""]
     return "\n".join([*lines, "```sh", *_next_steps(report, patches_folder), "```", ""])
+
+
+def _label(finding: Finding) -> str:
+    if finding.breaks_import:
+        return "broken"
+    return "optional" if finding.calls_still_fit else "changed"
 
 
 def _escape(text: str) -> str:
@@ -62,7 +72,7 @@ def _summary(report: RebaseReport) -> str:
     return (
         f"{verdicts.count(Verdict.CLEAN)} clean, {verdicts.count(Verdict.MERGED)} merged, "
         f"{verdicts.count(Verdict.CONFLICT)} in conflict; "
-        f"upstream names moved or changed: {len(report.findings)}"
+        f"upstream names moved or changed: {len(report.names_to_adapt)}"
     )
 
 
@@ -74,7 +84,7 @@ def _next_steps(report: RebaseReport, patches_folder: Path | None) -> list[str]:
             f"git -C {folder} status  # Edit the files in conflict, and then, until git is done:",
             f"git -C {folder} add --all && git -C {folder} rebase --continue",
         ]
-    if report.findings:
+    if report.names_to_adapt:
         steps += [
             f"git -C {folder} commit --all --fixup COMMIT  # After adapting a patch to the names.",
             f"git -C {folder} rebase --interactive --autosquash upstream",

@@ -22,7 +22,8 @@ from scale_seq.errors import ToolError
 from scale_seq.stack import Release
 
 LATEST = "latest"
-_KERNEL_PACKAGES = ("torch", "sglang-kernel", "flashinfer-python", "transformers")
+_KERNEL_PACKAGES = ("torch", "sglang-kernel", "sgl-fa3", "flashinfer-python", "transformers")
+_PLATFORM = {"sys_platform": "linux", "platform_machine": "x86_64", "extra": ""}
 
 # A release that is not pinned yet is taken for one fixed platform, so that every host gets the
 # same file. pip does not widen a manylinux tag to older ones by itself.
@@ -66,18 +67,37 @@ def release_of(wheel: Path) -> Release:
     return Release(str(version), wheel.name, _sha256(wheel), _kernel_pins(wheel))
 
 
-def _kernel_pins(wheel: Path) -> list[str]:
+def requirement_changes(old_wheel: Path, new_wheel: Path) -> list[str]:
+    """What a reader must know of the dependencies, whose own code no rebase looks into."""
+    old, new = _requirements(old_wheel), _requirements(new_wheel)
+    changes = [
+        f"{name}{old[name]} is now {new[name] or 'unpinned'}"
+        for name in ("python", *_KERNEL_PACKAGES)
+        if name in old and name in new and old[name] != new[name]
+    ]
+    for label, names in (("added", new.keys() - old), ("removed", old.keys() - new)):
+        if names:
+            changes.append(f"{label}: {', '.join(sorted(names))}")
+    return changes
+
+
+def _requirements(wheel: Path) -> dict[str, str]:
+    """The versions that the wheel wants of Python and of each package, on x86-64 Linux."""
     try:
         with zipfile.ZipFile(wheel) as archive:
             name = next(n for n in archive.namelist() if n.endswith(".dist-info/METADATA"))
             metadata = BytesHeaderParser().parsebytes(archive.read(name))
     except (zipfile.BadZipFile, StopIteration):
         raise ToolError(f"{wheel} is cut off or is not a wheel. Download it again.") from None
-    return [
-        f"{canonicalize_name(pin.name)}{pin.specifier}"
+    return {"python": metadata.get("Requires-Python", "")} | {
+        canonicalize_name(pin.name): str(pin.specifier)
         for pin in map(Requirement, metadata.get_all("Requires-Dist", []))
-        if canonicalize_name(pin.name) in _KERNEL_PACKAGES and pin.marker is None
-    ]
+        if pin.marker is None or pin.marker.evaluate(_PLATFORM)
+    }
+
+
+def _kernel_pins(wheel: Path) -> list[str]:
+    return [name + pin for name, pin in _requirements(wheel).items() if name in _KERNEL_PACKAGES]
 
 
 def _sha256(file: Path) -> str:

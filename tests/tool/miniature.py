@@ -67,7 +67,7 @@ class Miniature:
     def run(self, *args, **options):
         return scale_seq(*args, cwd=self.root, **{**self.variables, **options})
 
-    def publish(self, version, changes=None):
+    def publish(self, version, changes=None, requires=()):
         """Put a release on the index. A change of None removes the file."""
         wheel = self.root / "index" / f"sglang-{version}-cp312-cp312-manylinux_2_34_x86_64.whl"
         wheel.parent.mkdir(exist_ok=True)
@@ -80,7 +80,8 @@ class Miniature:
             archive.writestr(
                 f"{info}/METADATA",
                 f"Metadata-Version: 2.1\nName: sglang\nVersion: {version}\n"
-                f"Requires-Dist: torch=={version}\nRequires-Dist: requests\n",
+                f"Requires-Dist: torch=={version}\nRequires-Dist: requests\n"
+                + "".join(f"Requires-Dist: {line}\n" for line in requires),
             )
         return wheel
 

@@ -1,7 +1,11 @@
 """rebase, on miniature releases that each change upstream in a known way."""
 
+import ast
+
 import pytest
 
+from scale_seq.calls import calls_still_fit
+from scale_seq.symbols import Symbol
 from tool.helpers import edit, git, refusal, snapshot
 from tool.miniature import UPSTREAM
 
@@ -22,8 +26,8 @@ def changed(path, old, new):
     return {path: UPSTREAM[path].replace(old, new)}
 
 
-def rebase(mini, changes, code):
-    wheel = mini.publish("2.0", changes)
+def rebase(mini, changes, code, requires=()):
+    wheel = mini.publish("2.0", changes, requires)
     return mini.run("rebase", "--onto", "2.0", "--wheel", wheel, "--markdown", "out.md", code=code)
 
 
@@ -47,8 +51,9 @@ def test_every_patch_gets_a_verdict_even_after_a_conflict(mini):
     output = rebase(mini, changes, code=1)
     assert "clean     common/model.patch" in output
     assert "conflict  2.0/kv-pool.patch\n            srt/pool.py\n" in output
-    assert "merged    2.0/registry.patch" in output
-    assert "| `2.0/kv-pool.patch` | conflict | srt/pool.py |" in (mini.root / "out.md").read_text()
+    assert "merged    2.0/registry.patch\n            Drop when: the test is gone.\n" in output
+    row = "| `2.0/kv-pool.patch` | conflict | srt/pool.py<br>Drop when: the test is gone. |"
+    assert row in (mini.root / "out.md").read_text()
 
 
 def test_renamed_file_is_followed(mini):
@@ -63,6 +68,60 @@ def test_conflict_says_where_the_code_went(mini):
     }
     output = rebase(mini, changes, code=1)
     assert "srt/pool.py was removed upstream" in output and "are now in srt/args.py" in output
+
+
+def test_one_line_that_is_nowhere_else_shows_where_the_code_went(mini):
+    """Upstream has rewritten the rest, and the old file lives on."""
+    changes = {
+        "srt/pool.py": "import sglang\n",
+        "srt/steps.py": "size = 1\n" * 6 + "pool_setting_number_11 = 'the value 11'\n",
+    }
+    assert "are now in srt/steps.py:7)" in rebase(mini, changes, code=1)
+
+
+def test_conflict_in_a_renamed_file(mini):
+    moved = UPSTREAM["srt/pool.py"].replace("value 10", "value ten")
+    output = rebase(mini, {"srt/pool.py": None, "srt/kv.py": moved}, code=1)
+    assert "srt/kv.py, as upstream has renamed it" in output
+
+
+def test_changed_requirements_are_listed_and_kernels_pinned(mini):
+    requires = ['sgl-fa3==0.1; sys_platform == "linux"', 'pytest; extra == "test"']
+    output = rebase(mini, {}, code=0, requires=requires)
+    assert "Requirements:\n  torch==1.0 is now ==2.0\n  added: sgl-fa3\n" in output
+    assert "- added: sgl-fa3" in (mini.root / "out.md").read_text()
+    mini.run("export", "build/rebase-2.0")
+    assert '"sgl-fa3==0.1"' in (mini.patches / "releases.toml").read_text()
+
+
+def test_a_new_optional_parameter_needs_no_work(mini):
+    output = rebase(mini, changed("srt/layers.py", "x, positions", "x, positions, base=0"), code=0)
+    assert "optional  rotate: signature gained (base=)" in output
+
+
+@pytest.mark.parametrize(
+    ("new_parameters", "source", "fits"),
+    [
+        ("size, bias=0, rank=0, group=0", "make(1, 2, 3)", True),
+        ("size, bias=0, *, group=0", "make(1, bias=2, **options)", True),
+        ("size, group=0, bias=0, rank=0", "make(1, bias=2)", True),
+        ("size, group=0, bias=0, rank=0", "make(1); make(1, 2)", False),
+        ("size, group=0, bias=0, rank=0", "make(*sizes)", False),
+        ("size, group=0, bias=0, rank=0", "later = make", False),
+        ("size, bias=0", "make(1, rank=2)", False),
+        ("size, bias=0", "make(1, **{'rank': 2})", False),
+        ("size, bias=0", "make(1, 2, 3)", False),
+        ("size, *, bias=0, rank=0", "make(1, 2)", False),
+        ("size, bias=0, rank=0, *, group", "make(1)", False),
+        ("size, bias, rank=0", "make(1)", False),
+    ],
+)
+def test_which_calls_still_fit(new_parameters, source, fits):
+    before, after = (
+        Symbol("sglang", "make", ast.parse(f"def make({names}): ...").body[0])
+        for names in ("size, bias=0, rank=0", new_parameters)
+    )
+    assert calls_still_fit(ast.parse(source), before, after) == fits
 
 
 def test_change_that_upstream_took_is_dropped(mini):
@@ -91,6 +150,10 @@ def test_change_that_upstream_took_is_dropped(mini):
         (
             changed("srt/layers.py", "q, k", "k, q"),
             ["changed   Backend.forward: signature reordered to (self, k, q)"],
+        ),
+        (
+            changed("srt/layers.py", "q, k", "q, k, out=None"),
+            ["changed   Backend.forward: signature gained (out=)"],
         ),
         (
             changed("srt/layers.py", "def forward", "def run"),
