@@ -5,7 +5,7 @@ import functools
 import pytest
 
 from support.checkpoints import write_checkpoint
-from support.launching import H100_MB, PUBLISHED, resolve
+from support.launching import H100_MB, published_flags, resolve
 
 H100_ROWS = 8192  # the chunk that sglang gives a plain model on this card
 
@@ -90,7 +90,7 @@ def test_the_reserve_counts_rows(launch):
 
 @pytest.mark.parametrize("streams", [2, 4, 8])
 def test_the_published_flags_pass(launch, streams):
-    args = launch(streams, PUBLISHED)
+    args = launch(streams, published_flags())
     assert args.chunked_prefill_size * streams == 2 * H100_ROWS
     assert (args.attention_backend, args.mem_fraction_static) == ("fa3", 0.82)
     assert (args.max_running_requests, args.context_length) == (32, 131072)

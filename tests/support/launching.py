@@ -8,11 +8,6 @@ import shlex
 import sys
 from unittest import mock
 
-PUBLISHED = (
-    "--trust-remote-code --tp-size 1 --chunked-prefill-size -1 --attention-backend fa3 "
-    "--mem-fraction-static 0.82 --max-running-requests 32 --context-length 131072 "
-    "--cuda-graph-max-bs 128 --cuda-graph-bs 1 2 4 8 16 32 64 128"
-)
 H100_MB = 80 * 1024
 
 
@@ -23,6 +18,16 @@ def parser():
     command = argparse.ArgumentParser()
     ServerArgs.add_cli_args(command)
     return command
+
+
+def published_flags():
+    """A release that has dropped the published spelling of the graph sizes wants `-decode`."""
+    suffix = "" if "--cuda-graph-bs" in parser()._option_string_actions else "-decode"
+    return (
+        "--trust-remote-code --tp-size 1 --chunked-prefill-size -1 --attention-backend fa3 "
+        "--mem-fraction-static 0.82 --max-running-requests 32 --context-length 131072 "
+        f"--cuda-graph-max-bs{suffix} 128 --cuda-graph-bs{suffix} 1 2 4 8 16 32 64 128"
+    )
 
 
 @contextlib.contextmanager
