@@ -1,4 +1,4 @@
-"""`sglang.Engine` in this process: generation, hidden states and embeddings."""
+"""`sglang.Engine` in this process, hidden states, and embedding mode."""
 
 import contextlib
 import random
@@ -9,7 +9,7 @@ import torch
 from support.checkpoints import make_config, make_tensors, write_checkpoint
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import CPU_ENGINE, LOOPBACK, Completion, generate_body, unused_models
+from support.server import CPU_ENGINE, LOOPBACK, Completion, Server, generate_body, unused_models
 
 STREAMS, CHUNK = 4, 32
 
@@ -39,6 +39,10 @@ def start(folder, **options):
         engine.shutdown()
 
 
+def prompts_of(*sizes):
+    return [random_prompt(random.Random(size), size) for size in sizes]
+
+
 def assert_close(ours, theirs):
     torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=FLOAT32.largest)
 
@@ -52,7 +56,7 @@ class TestGeneration:
 
     def test_matches_the_reference(self, started):
         engine, reference = started
-        prompts = [random_prompt(random.Random(size), size) for size in (3, 20, 2 * CHUNK + 5)]
+        prompts = prompts_of(3, 20, 2 * CHUNK + 5)
         answers = engine.generate(**generate_body(prompts, 6))
         completions = [Completion.parse(*pair) for pair in zip(prompts, answers, strict=True)]
         assert_matches(reference, completions, FLOAT32)
@@ -60,7 +64,7 @@ class TestGeneration:
     def test_one_hidden_state_a_token(self, started):
         """The prompt's states come as one block, then one state for each token that is fed back."""
         engine, reference = started
-        prompts = [random_prompt(random.Random(size), size) for size in (1, 9, 14)]
+        prompts = prompts_of(1, 9, 14)
         answers = engine.generate(**generate_body(prompts, 5, return_hidden_states=True))
         for prompt, answer in zip(prompts, answers, strict=True):
             block, *steps = answer["meta_info"]["hidden_states"]
@@ -85,32 +89,31 @@ class TestGeneration:
 class TestEmbedding:
     @pytest.fixture(scope="class")
     @classmethod
-    def started(cls, tmp_path_factory):
-        with start(tmp_path_factory.mktemp("embedding"), is_embedding=True) as started:
-            yield started
+    def server(cls, tmp_path_factory):
+        folder = tmp_path_factory.mktemp("embedding")
+        model = write_checkpoint(folder / "model", STREAMS)
+        with Server(model, folder, f"--is-embedding --chunked-prefill-size {CHUNK}") as server:
+            yield server
 
     @staticmethod
-    def check(started, texts):
-        """Returns each text's cached tokens."""
-        engine, reference = started
-        answers = engine.encode(texts)
-        for text, answer in zip(texts, answers, strict=True):
-            state = reference.states(engine.tokenizer_manager.tokenizer.encode(text))[-1]
+    def check(server, prompts):
+        response = server.post("/v1/embeddings", {"model": "default", "input": prompts})
+        assert response.ok, response.text
+        reference = Reference(server.model)
+        for prompt, answer in zip(prompts, response.json()["data"], strict=True):
+            state = reference.states(prompt)[-1]
             assert_close(answer["embedding"], state / state.norm())
-            assert answer["meta_info"]["prompt_tokens"] == len(text)
-        return [answer["meta_info"]["cached_tokens"] for answer in answers]
+        assert response.json()["usage"]["prompt_tokens"] == sum(map(len, prompts))
 
-    @staticmethod
-    def text(size):
-        return "".join(random.Random(size).choices("abcdefghijklmnopqrstuvwxyz", k=size))
+    def test_pools_the_last_row_of_the_last_token(self, server):
+        self.check(server, prompts_of(1, 2, 9, 17))
 
-    def test_pools_the_last_row_of_the_last_token(self, started):
-        self.check(started, [self.text(size) for size in (1, 2, 9, 17)])
+    def test_across_chunks(self, server):
+        self.check(server, prompts_of(CHUNK, CHUNK + 1, 3 * CHUNK + 5, 4))
 
-    def test_across_chunks(self, started):
-        self.check(started, [self.text(size) for size in (CHUNK, CHUNK + 1, 3 * CHUNK + 5, 4)])
-
-    def test_on_a_prefix_hit(self, started):
-        text = self.text(80)
-        self.check(started, [text])
-        assert self.check(started, [text, text[:50] + "XYZ"]) == [79, 50]
+    def test_on_a_prefix_hit(self, server):
+        prompt, other = prompts_of(80, 3)
+        self.check(server, [prompt])
+        before = server.metric("cached_tokens_total")
+        self.check(server, [prompt, prompt[:50] + other])
+        assert server.metric("cached_tokens_total") - before == 79 + 50

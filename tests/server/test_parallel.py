@@ -1,0 +1,103 @@
+"""Tensor, pipeline and data parallelism agree with the reference, before and after an update."""
+
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+
+from support import loading, parallel, scenarios
+from support.checkpoints import table_name, write_checkpoint
+from support.parity import FLOAT32
+from support.reference import Reference
+from support.server import Server, free_port
+from support.trainer import Trainer, assert_accepted, assert_rejected
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="class")
+def server(request, tmp_path_factory):
+    """Each class has one, for its `layout`."""
+    streams, differences, flags = request.cls.layout
+    folder = tmp_path_factory.mktemp("parallel")
+    model = write_checkpoint(folder / "model", streams, **differences)
+    flags += f" --chunked-prefill-size 32 {scenarios.SMALL_POOL} 384"
+    env = parallel.cpu_ranks(tp_size=2 if "--tp-size" in flags else 1, num_ranks=2)
+    with Server(model, folder, flags, env=env) as server:
+        yield server
+
+
+@pytest.fixture
+def trainer(server, tmp_path):
+    trainer = Trainer(server, tmp_path, FLOAT32)
+    yield trainer
+    assert_accepted(trainer.from_path(server.model))
+
+
+class Split:
+    @pytest.mark.parametrize("scenario", scenarios.ALL)
+    def test_matches_the_reference(self, server, scenario):
+        scenarios.check(scenario, server, Reference(server.model), FLOAT32)
+
+    @pytest.mark.parametrize("route", ["from_disk", "from_tensors"])
+    def test_update(self, trainer, route):
+        trainer.check_update(route)
+        trainer.check_misshapen_table(route)
+
+
+class TestTensorParallel(Split):
+    layout = parallel.TP
+
+    @pytest.mark.parametrize("route", ["from_bucket", "from_group"])
+    def test_other_updates(self, trainer, route):
+        trainer.check_update(route)
+        trainer.check_misshapen_table(route)
+
+    def test_no_rank_updates_if_one_cannot(self, trainer):
+        old, new = trainer.start_from(1), trainer.tensors(2)
+        bad = new | {table_name(1): new[table_name(1)][1:].clone()}
+        response = trainer.from_payloads([list(new.items()), list(bad.items())])
+        assert_rejected(response, f"{table_name(1)} has shape")
+        trainer.assert_serves(old)
+
+
+class TestMoreRanksThanKvHeads(Split):
+    layout = parallel.TP_ONE_KV_HEAD
+
+
+class TestPipelineParallel(Split):
+    layout = parallel.PP
+
+    def test_update_group_is_refused(self, server):
+        body = {"master_address": "127.0.0.1", "master_port": free_port(), "backend": "gloo"}
+        response = server.post(
+            "/init_weights_update_group", body | {"rank_offset": 1, "world_size": 3}
+        )
+        assert_rejected(response, "--pp-size")
+
+
+def test_only_the_first_stage_holds_the_tables(tmp_path):
+    streams, differences, _ = parallel.PP
+    folder = write_checkpoint(tmp_path / "model", streams, **differences)
+    held = []
+    with loading.single_rank(folder, tmp_path):
+        for rank in range(2):
+            stage = SimpleNamespace(
+                rank_in_group=rank, world_size=2, is_first_rank=rank == 0, is_last_rank=rank == 1
+            )
+            with mock.patch("sglang.srt.models.qwen3_scale_seq.get_pp_group", return_value=stage):
+                model, _ = loading.load(folder)
+            held.append([name for name in model.state_dict() if ".layers." not in name])
+    assert held == [["model.embed_tokens.tables"], ["model.norm.weight", "lm_head.weight"]]
+
+
+class TestDataParallel:
+    layout = parallel.DP
+
+    def test_both_replicas_answer(self, server):
+        parallel.check_both_replicas(server, Reference(server.model), FLOAT32)
+
+    def test_update_reaches_both_replicas(self, server, trainer):
+        folder = trainer.save(trainer.tensors(1))
+        assert_accepted(trainer.from_path(folder))
+        parallel.check_both_replicas(server, Reference(folder), FLOAT32)
