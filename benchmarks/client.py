@@ -2,6 +2,8 @@
 
 import asyncio
 import json
+import os
+import secrets
 import time
 from collections.abc import AsyncIterator, Awaitable, Iterable
 from contextlib import asynccontextmanager
@@ -12,6 +14,9 @@ import aiohttp
 import numpy as np
 
 from benchmarks.errors import ServerCrashed, StepFailed
+
+# sglang 1.0 profiles only for whoever has the server's key. Set it to profile a running server.
+ADMIN_KEY = os.environ.get("SGLANG_ADMIN_API_KEY") or secrets.token_hex()
 
 T = TypeVar("T")
 
@@ -106,7 +111,7 @@ class Client:
     async def _request(
         self, method: str, route: str, body: str | None = None
     ) -> AsyncIterator[aiohttp.ClientResponse]:
-        headers = {"Content-Type": "application/json"}
+        headers = {"Content-Type": "application/json", "Authorization": f"Bearer {ADMIN_KEY}"}
         try:
             async with self._session.request(
                 method, self.url + route, data=body, headers=headers

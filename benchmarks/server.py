@@ -15,11 +15,17 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks.client import ADMIN_KEY
 from benchmarks.specs import ServerSpec
 
 _HOST = "127.0.0.1"
-# Without the two addresses, sglang probes a public one to learn its own.
-LOOPBACK_ENV = {"SGLANG_HOST_IP": _HOST, "HOST_IP": _HOST, "PYTHONUNBUFFERED": "1"}
+LOOPBACK_ENV = {
+    # Without the two addresses, sglang probes a public one to learn its own.
+    "SGLANG_HOST_IP": _HOST,
+    "HOST_IP": _HOST,
+    "SGLANG_ADMIN_API_KEY": ADMIN_KEY,
+    "PYTHONUNBUFFERED": "1",
+}
 
 # sglang logs this and may then take many seconds to exit.
 _CRASH_MARKER = re.compile(r"(Scheduler|TpModelWorkerClient|DetokenizerManager) hit an exception")

@@ -9,6 +9,7 @@ import pytest
 from support import scenarios
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
+from support.server import ADMIN
 
 pytestmark = pytest.mark.gpu
 
@@ -25,14 +26,14 @@ def setup(backend, streams, flags="", **options):
 
 
 CASCADING = [
-    setup("fa3", 4, env=CASCADE),
+    setup("fa3", 4, env=CASCADE | ADMIN),
     setup("fa3", 8, f"{EAGER} --page-size 1", env=CASCADE),
     setup("triton", 8, env=CASCADE),
 ]
 SETUPS = [
     setup("fa3", 1, "--page-size 16", config={"attention_bias": True}),
     setup("fa3", 2, "--page-size 16", config=TIED, env=DEVICE_TABLES),
-    setup("fa3", 8),
+    setup("fa3", 8, env=ADMIN),
     setup("fa3", 1, f"{EAGER} --page-size 32"),
     setup("fa3", 2, f"{EAGER} --page-size 32", config=TIED),
     setup("fa3", 4, f"{EAGER} --page-size 16"),

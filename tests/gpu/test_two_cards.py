@@ -8,6 +8,7 @@ import torch
 from support import parallel, scenarios
 from support.fleet import Setup
 from support.parity import BFLOAT16
+from support.server import ADMIN
 from support.trainer import Trainer
 
 pytestmark = pytest.mark.gpu
@@ -23,7 +24,8 @@ def serve(layout, folder):
     streams, differences, flags = layout
     # The fleet's servers use only the first card, and sglang wants the two equally free.
     env = {"SGLANG_ENABLE_TP_MEMORY_INBALANCE_CHECK": "0"}
-    setup = Setup("two-cards", streams, f"{flags} {scenarios.SMALL_POOL} 1024", env, differences)
+    flags += f" {scenarios.SMALL_POOL} 1024"
+    setup = Setup("two-cards", streams, flags, env | ADMIN, differences)
     with setup.start(folder) as server:
         yield server, setup.reference(server)
 

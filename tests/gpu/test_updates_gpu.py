@@ -4,12 +4,13 @@ import pytest
 
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16
+from support.server import ADMIN
 from support.trainer import PROMPT, Trainer, assert_rejected
 
 pytestmark = pytest.mark.gpu
 
-UPDATED = Setup("updates", 4)
-QUANTIZED = Setup("updates-fp8", 2, "--quantization fp8")
+UPDATED = Setup("updates", 4, env=ADMIN)
+QUANTIZED = Setup("updates-fp8", 2, "--quantization fp8", env=ADMIN)
 
 
 @serving(UPDATED)

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support.parity import FLOAT32, random_prompt
-from support.server import Server
+from support.server import ADMIN, Server
 from support.talker import Talker
 
 STREAMS, POOL = 4, 1024
@@ -37,7 +37,7 @@ def server(talker, tmp_path_factory):
         "--tool-call-parser qwen25 --constrained-json-disable-any-whitespace "
         "--decode-log-interval 1"
     )
-    with Server(talker.folder, tmp_path_factory.mktemp("clients"), flags) as server:
+    with Server(talker.folder, tmp_path_factory.mktemp("clients"), flags, env=ADMIN) as server:
         yield server
 
 

@@ -79,7 +79,12 @@ class TestGeneration:
             (0, old),
         ]:
             tensors = make_tensors(make_config(STREAMS), seed)
+            in_session = hasattr(engine, "begin_weight_update")
+            if in_session:
+                engine.begin_weight_update()
             success, message = engine.update_weights_from_tensor(list(tensors.items()))
+            if in_session:
+                engine.end_weight_update()
             assert success, message
             answer = engine.generate(**generate_body(prompt, 4))
             assert_matches(reference, [Completion.parse(prompt, answer)], FLOAT32)

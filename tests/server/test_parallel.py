@@ -9,7 +9,7 @@ from support import loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
 from support.parity import FLOAT32
 from support.reference import Reference
-from support.server import Server, free_port
+from support.server import ADMIN, Server, free_port
 from support.trainer import Trainer, assert_accepted, assert_rejected
 
 pytestmark = pytest.mark.slow
@@ -23,7 +23,7 @@ def server(request, tmp_path_factory):
     model = write_checkpoint(folder / "model", streams, **differences)
     flags += f" --chunked-prefill-size 32 {scenarios.SMALL_POOL} 384"
     env = parallel.cpu_ranks(tp_size=2 if "--tp-size" in flags else 1, num_ranks=2)
-    with Server(model, folder, flags, env=env) as server:
+    with Server(model, folder, flags, env=env | ADMIN) as server:
         yield server
 
 

@@ -7,7 +7,7 @@ import torch
 
 from support.checkpoints import table_name, write_checkpoint
 from support.parity import FLOAT32
-from support.server import Server
+from support.server import ADMIN, Server
 from support.trainer import PROMPT, Trainer, assert_accepted, assert_rejected
 
 STREAMS = 3
@@ -22,7 +22,7 @@ def trainer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("updates")
     config = {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 10.0, **YARN}}
     model = write_checkpoint(folder / "model", STREAMS, **config)
-    with Server(model, folder) as server:
+    with Server(model, folder, env=ADMIN) as server:
         yield Trainer(server, folder, FLOAT32)
 
 

@@ -19,6 +19,8 @@ import requests
 START_SECONDS = 420
 REQUEST_SECONDS = 240
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
+# Newer releases update weights and profile only for whoever has the server's key.
+ADMIN = {"SGLANG_ADMIN_API_KEY": "test-key"}
 CPU_ENGINE = {
     "SGLANG_USE_CPU_ENGINE": "1",
     "TRITON_INTERPRET": "1",  # the paged allocator
@@ -84,6 +86,8 @@ class Server:
     def __init__(self, model, work_dir, flags="", *, device="cpu", env=None):
         self.model, self.device, self.port = Path(model), device, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
+        key = (env or {}).get("SGLANG_ADMIN_API_KEY")
+        self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         work_dir = Path(work_dir)
         work_dir.mkdir(parents=True, exist_ok=True)
         self.log_file = work_dir / f"server-{self.port}.log"
@@ -136,9 +140,10 @@ class Server:
         self.process.wait()
 
     def get(self, route):
-        return requests.get(self.url + route, timeout=REQUEST_SECONDS)
+        return requests.get(self.url + route, headers=self.headers, timeout=REQUEST_SECONDS)
 
     def post(self, route, body=None, **options):
+        options.setdefault("headers", self.headers)
         try:
             return requests.post(self.url + route, json=body, timeout=REQUEST_SECONDS, **options)
         except requests.RequestException as error:
