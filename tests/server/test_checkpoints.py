@@ -320,7 +320,6 @@ def test_a_number_that_would_spoil_every_answer(tmp_path, config, word):
 @pytest.mark.parametrize(
     ("entries", "word"),
     [
-        ({"rope_scaling": YARN}, "rope_theta"),  # it replaces all of rope_parameters
         ({"rope_scaling": None}, "rope_theta"),
         ({"rope_theta": 500.0}, "rope_theta"),
         ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}, "sliding"),
@@ -329,6 +328,15 @@ def test_a_number_that_would_spoil_every_answer(tmp_path, config, word):
 )
 def test_an_override_that_would_be_half_applied(usual, entries, word):
     assert_stops(usual, word, flags=overriding(**entries))
+
+
+def test_an_override_of_the_scaling_alone_keeps_the_base_or_stops(tmp_path, usual):
+    """One release merges it into rope_parameters, and another replaces them all."""
+    merged = save(tmp_path, {"rope_parameters": CONFIG["rope_parameters"] | YARN})
+    try:
+        assert_loads_as(usual, merged, overriding(rope_scaling=YARN))
+    except ValueError:
+        assert_stops(usual, "rope_theta is missing", flags=overriding(rope_scaling=YARN))
 
 
 def test_no_other_implementation_gets_an_attention_backend():

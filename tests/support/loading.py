@@ -14,7 +14,7 @@ from support.server import unused_models
 
 @contextlib.contextmanager
 def _launched(model, flags):
-    from sglang.srt.runtime_context import publish
+    from sglang.srt import runtime_context
     from sglang.srt.server_args import ServerArgs
 
     given = parser().parse_args(["--model-path", str(model), "--device=cpu", *shlex.split(flags)])
@@ -23,7 +23,8 @@ def _launched(model, flags):
         args = ServerArgs.from_cli_args(given)
         if hasattr(args, "resolve_once"):
             args.resolve_once()
-        publish(args, role="test")
+        ranks = getattr(runtime_context, "SpawnRanks", None)  # a release may want them stated
+        runtime_context.publish(args, role="test", **({"ranks": ranks(0)} if ranks else {}))
         default_dtype = torch.get_default_dtype()
         try:
             yield args
