@@ -14,7 +14,7 @@ def gpu():
 
 @pytest.fixture(scope="session", autouse=True)
 def fleet(gpu, request, tmp_path_factory):
-    capacity = max(1, torch.cuda.mem_get_info()[0] // SERVER_BYTES)
+    capacity = max(1, torch.cuda.get_device_properties(0).total_memory // SERVER_BYTES)
     fleet = Fleet(request.session.items, tmp_path_factory.mktemp, capacity)
     try:
         fleet.start_ahead()

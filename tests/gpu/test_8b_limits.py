@@ -8,33 +8,19 @@ import pytest
 
 from benchmarks.shapes import VOCAB_SIZE, write_8b_shape
 from benchmarks.workloads import run_workload
+from support.launching import published_flags
 from support.server import Server, generate_body
 
 pytestmark = pytest.mark.gpu_8b
 
 DUMMY = "--load-format dummy --skip-tokenizer-init"
-FLAGS = {
-    "default": "",
-    "published": (
-        "--trust-remote-code --tp-size 1 --chunked-prefill-size -1 --attention-backend fa3 "
-        "--mem-fraction-static 0.82 --max-running-requests 32 --context-length 131072 "
-        "--cuda-graph-max-bs{0} 128 --cuda-graph-bs{0} 1 2 4 8 16 32 64 128"
-    ),
-    "large_chunks": "--chunked-prefill-size 8192",
-}
 
 
-def graph_flag_suffix():
-    """sglang 1.0 dropped the published spelling."""
-    import sglang
-
-    return "" if sglang.__version__.startswith("0.") else "-decode"
-
-
-@pytest.fixture(scope="module", params=FLAGS)
+@pytest.fixture(scope="module", params=["default", "published", "large_chunks"])
 def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
-    flags = f"{DUMMY} {FLAGS[request.param].format(graph_flag_suffix())}"
+    chosen = {"published": published_flags(), "large_chunks": "--chunked-prefill-size 8192"}
+    flags = f"{DUMMY} {chosen.get(request.param, '')}"
     with Server(write_8b_shape(folder / "model", 8), folder, flags, device="cuda") as server:
         overridden = "using --chunked-prefill-size 2048 instead of" in server.log
         assert overridden == (request.param != "default")
@@ -85,7 +71,7 @@ def test_prompts_up_to_the_whole_pool(server):
     assert all(map(math.isfinite, scored.logprobs))
     assert resident_bytes(server) - before < 8192 * len(most)  # its KV is 1.2 MB a token
 
-    last = server.generate(ids[:longest], 100, score_from=-1)
+    last = server.generate(ids[:longest], None, score_from=-1)
     assert last.meta["finish_reason"]["type"] == "length"
     assert 0 < len(last.output) < 2 * page
     server.assert_idle()

@@ -125,14 +125,12 @@ def test_echo_scores_each_prompt_token_once(client, talker):
         assert counts(answer.usage) == (len(PROMPT), 1)
 
 
-def test_scoring_without_output(client, server, talker):
-    """For every model, sglang takes zero new tokens on /generate but not on /v1/completions."""
-    import openai
-
-    with pytest.raises(openai.BadRequestError, match="max_tokens must be positive"):
-        client.completions.create(prompt=PROMPT, echo=True, logprobs=1, max_tokens=0, **GREEDY)
-    completion = server.generate(talker.encode(PROMPT), 0)
-    assert completion.logprobs == close_to(talker.score(PROMPT[0], PROMPT[1:]))
+def test_scoring_without_output(client, talker):
+    answer = client.completions.create(prompt=PROMPT, echo=True, logprobs=1, max_tokens=0, **GREEDY)
+    (choice,) = answer.choices
+    assert choice.text == "".join(choice.logprobs.tokens) == PROMPT
+    assert choice.logprobs.token_logprobs[1:] == close_to(talker.score(PROMPT[0], PROMPT[1:]))
+    assert counts(answer.usage) == (len(PROMPT), 0)
 
 
 def test_stop_string(client, talker):

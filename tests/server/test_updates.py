@@ -36,6 +36,16 @@ def test_misshapen_table_is_rejected(trainer, route):
     trainer.check_misshapen_table(route)
 
 
+@pytest.mark.parametrize("payloads", [[], ["bm8gcGlja2xl"], ["gARd"]], ids=["none", "text", "cut"])
+def test_unreadable_payload_is_rejected(trainer, payloads):
+    with trainer.session():
+        body = {"serialized_named_tensors": payloads}
+        response = trainer.server.post("/update_weights_from_tensor", body)
+    assert response.status_code == 400
+    assert "serialized_named_tensors" in response.text
+    assert trainer.server.generate(PROMPT, 1).output
+
+
 @pytest.mark.parametrize("route", ["from_disk", "from_tensors", "from_group"])
 def test_cache_is_kept_on_request(trainer, route):
     trainer.start_from(1)
