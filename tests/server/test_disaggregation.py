@@ -50,6 +50,16 @@ def test_prefill_on_a_cpu_needs_the_plain_scheduler(model):
         resolve(model, "--disaggregation-mode prefill")
 
 
+def test_a_retracted_request_is_parked_in_plain_tensors(model):
+    field, decode = "disaggregation_decode_retraction_backup", "--disaggregation-mode decode"
+    args = resolve(model, decode)
+    if not hasattr(args, field):
+        pytest.skip("this release has no other place for it")
+    assert getattr(args, field) == "cpu_tensor"
+    with pytest.raises(SystemExit, match="host_pool is not supported; use cpu_tensor"):
+        resolve(model, f"{decode} --{field.replace('_', '-')} host_pool")
+
+
 def test_staging_buffer_is_refused(model):
     with pytest.raises(SystemExit, match="STAGING_BUFFER is not supported"):
         resolve(model, "--disaggregation-mode decode", env={"SGLANG_DISAGG_STAGING_BUFFER": "1"})

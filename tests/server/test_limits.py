@@ -87,7 +87,7 @@ class TestPoolSmallerThanContext:
     def test_output_that_outgrows_the_pool_ends_with_length(self, small_pool, rng, ignore_eos):
         server, reference = small_pool
         prompt = random_prompt(rng, POOL - 3 * 16)
-        completion = Completion.parse(prompt, ask(server, prompt, 1000, 0, ignore_eos).json())
+        completion = Completion.parse(prompt, ask(server, prompt, None, 0, ignore_eos).json())
         assert completion.meta["finish_reason"]["type"] == "length"
         assert POOL - server.info["page_size"] - 2 <= len(completion.ids) <= POOL
         assert_matches(reference, [completion], FLOAT32)
@@ -96,7 +96,7 @@ class TestPoolSmallerThanContext:
     def test_several_requests_that_each_need_the_whole_pool(self, small_pool, rng):
         server, reference = small_pool
         prompts = [random_prompt(rng, server.longest_prompt - spare) for spare in (0, 1, 15, 17)]
-        completions = server.generate_at_once(prompts, 1000)
+        completions = server.generate_at_once(prompts, None)
         assert {c.meta["finish_reason"]["type"] for c in completions} == {"length"}
         assert_matches(reference, completions, FLOAT32)
         server.assert_idle()
