@@ -92,7 +92,17 @@ def make_cache(name, wide):
     params = mem_cache("cache_init_params").CacheInitParams(
         False, requests, wide.allocator, 1, sliding_window_size=WINDOW if wide.sliding else None
     )
-    if name == "UnifiedRadixCache":
+    if name == "UnifiedRadixCache" and hasattr(params, "tree_slots"):
+        static = mem_cache("static_kv_storage")
+        shape = static.StaticPoolShape(
+            has_window=wide.sliding,
+            has_state=False,
+            token_capacity=POOL,
+            window=params.sliding_window_size,
+        )
+        storage = static.kv_storage_of(requests, wide.allocator, shape=shape)
+        params.tree_slots = tuple(storage.tree_slots())
+    elif name == "UnifiedRadixCache":
         kinds = mem_cache("unified_cache.components").ComponentType
         params.tree_components = (kinds.FULL, kinds.SWA) if wide.sliding else (kinds.FULL,)
     module = name.replace("RadixCache", "_radix_cache").lstrip("_").lower()

@@ -22,7 +22,7 @@ def test_the_derived_tree_is_the_release(tmp_path):
     files = stock.stock_files()
     package = stock.write_tree(tmp_path, files) / "sglang"
     restored = [path for path, content in files.items() if content is not None]
-    assert "srt/server_args.py" in restored
+    assert "srt/managers/scheduler.py" in restored
     assert not any("scale_seq" in (package / path).read_text() for path in restored)
     assert not (package / "srt/models/qwen3_scale_seq.py").exists()
     assert (package / "srt/models/qwen3.py").is_file()
