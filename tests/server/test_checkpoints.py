@@ -6,6 +6,7 @@ import json
 import random
 import shlex
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -23,7 +24,7 @@ CONFIG = make_config(STREAMS)
 # Exact in float16 as well as in bfloat16.
 TENSORS = {name: tensor.half().bfloat16() for name, tensor in make_tensors(CONFIG).items()}
 HEAD = "lm_head.weight"
-ABSENT = object()
+ABSENT = mock.sentinel.ABSENT  # its repr, which is in test ids, is the same in every worker
 
 LINEAR = {"rope_type": "linear", "factor": 2.0}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}

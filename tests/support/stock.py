@@ -30,7 +30,7 @@ PLAIN_MODELS = {
     "llama": {"architectures": ["LlamaForCausalLM"], "model_type": "llama"},
 }
 # What two starts of the same server do not share.
-VARYING = re.compile(r"(^|_)port$|^(startup_time|internal_states|version)$")
+VARYING = re.compile(r"(^|_)port$|^(launch_command|startup_time|internal_states|version)$")
 
 
 def patched_package():
