@@ -18,6 +18,8 @@ import requests
 
 START_SECONDS = 420
 REQUEST_SECONDS = 240
+# Run as text, so that this folder's modules do not shadow any of the server's.
+QUICK_LAUNCH = ["-c", (Path(__file__).parent / "quick_launch.py").read_text()]
 LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 # Newer releases update weights and profile only for whoever has the server's key.
 ADMIN = {"SGLANG_ADMIN_API_KEY": "test-key"}
@@ -83,7 +85,7 @@ def generate_body(prompt, new_tokens, score_from=0, **fields):
 class Server:
     """Starts at once. `wait` returns when it serves, so that several can start side by side."""
 
-    def __init__(self, model, work_dir, flags="", *, device="cpu", env=None):
+    def __init__(self, model, work_dir, flags="", *, device="cpu", env=None, quick=True):
         self.model, self.device, self.port = Path(model), device, free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         key = (env or {}).get("SGLANG_ADMIN_API_KEY")
@@ -101,7 +103,8 @@ class Server:
         if device == "cpu":
             environment |= CPU_ENGINE
             usual += " --device cpu --max-total-tokens 4096 --sleep-on-idle"
-        command = [sys.executable, "-m", "sglang.launch_server", "--model-path", str(model)]
+        program = QUICK_LAUNCH if quick and device == "cpu" else ["-m", "sglang.launch_server"]
+        command = [sys.executable, *program, "--model-path", str(model)]
         with self.log_file.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, *usual.split(), *flags.split()],

@@ -77,7 +77,7 @@ def test_apply_then_launch_server(tmp_path, sources):
     model = write_checkpoint(tmp_path / "model", streams=2)
     assert "n=2" in run(command, "doctor", model, cwd=tmp_path, PYTHONPATH=site)
     flags = "--attention-backend torch_native --dtype float32"
-    with Server(model, tmp_path, flags, env={"PYTHONPATH": str(site)}) as server:
+    with Server(model, tmp_path, flags, env={"PYTHONPATH": str(site)}, quick=False) as server:
         completion = server.generate(list(range(20)), 4)
     expected = Reference(model).logprobs(completion.ids)
     assert completion.logprobs == pytest.approx(list(map(float, expected)), abs=1e-4)
