@@ -34,7 +34,7 @@ def talker(tmp_path_factory):
 def server(talker, tmp_path_factory):
     flags = (
         f"--max-total-tokens {POOL} --chunked-prefill-size 32 --enable-cache-report "
-        "--tool-call-parser qwen25 --constrained-json-disable-any-whitespace "
+        "--tool-call-parser qwen --constrained-json-disable-any-whitespace "
         "--decode-log-interval 1"
     )
     with Server(talker.folder, tmp_path_factory.mktemp("clients"), flags, env=ADMIN) as server:
