@@ -188,7 +188,12 @@ class Server:
     def metric(self, name, label=""):
         """The sum over the series whose labels contain `label`."""
         pattern = rf"^sglang:{name}{{.*{label}.*}} (\S+)$"
-        return sum(map(float, re.findall(pattern, self.get("/metrics").text, re.MULTILINE)))
+        for _ in range(10):  # on a busy host, 1.0.1 answers 503 until its renderer has started
+            response = self.get("/metrics")
+            if response.status_code != 503:
+                break
+        response.raise_for_status()
+        return sum(map(float, re.findall(pattern, response.text, re.MULTILINE)))
 
     @functools.cached_property
     def info(self):
