@@ -55,14 +55,11 @@ def test_matches_the_reference(served, scenario):
 def test_padded_batches_replay_graphs(served):
     server, reference = served
 
-    def replays():
-        modes = ("decode_cuda_graph", "prefill_cuda_graph")
-        return [server.metric("cuda_graph_passes_total", mode) for mode in modes]
-
-    before = replays()
+    before = server.graph_replays()
     scenarios.check(scenarios.batch, server, reference, BFLOAT16)
     expected = server.info["cuda_graph_backend_decode"] != "disabled"
-    assert [now > then for now, then in zip(replays(), before, strict=True)] == [expected] * 2
+    after = server.graph_replays()
+    assert [now > then for now, then in zip(after, before, strict=True)] == [expected] * 2
 
 
 @serving(*CASCADING)

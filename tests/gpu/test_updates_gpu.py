@@ -21,14 +21,10 @@ def test_graphs_see_an_update(served, tmp_path, route):
     trainer = Trainer(server, tmp_path, BFLOAT16)
     trainer.check_update(route)
 
-    def replays():
-        modes = ("decode_cuda_graph", "prefill_cuda_graph")
-        return [server.metric("cuda_graph_passes_total", mode) for mode in modes]
-
-    before = replays()
+    before = server.graph_replays()
     server.flush()
     trainer.assert_serves(trainer.tensors(2))
-    assert all(now > then for now, then in zip(replays(), before, strict=True))
+    assert all(now > then for now, then in zip(server.graph_replays(), before, strict=True))
     trainer.check_misshapen_table(route)
 
 

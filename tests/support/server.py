@@ -195,6 +195,11 @@ class Server:
         response.raise_for_status()
         return sum(map(float, re.findall(pattern, response.text, re.MULTILINE)))
 
+    def graph_replays(self):
+        """Of decode graphs, and of prefill graphs."""
+        modes = ("decode_cuda_graph", "prefill_cuda_graph")
+        return [self.metric("cuda_graph_passes_total", mode) for mode in modes]
+
     @functools.cached_property
     def info(self):
         return self.get("/server_info").json()
