@@ -1,8 +1,9 @@
 import pytest
 import torch
-from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear, few_rows_norm
+from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear
 from sglang.srt.scale_seq.kernels.gated import gated_linear
 from sglang.srt.scale_seq.kernels.gather import gather_rows
+from sglang.srt.scale_seq.kernels.norm import norm_rows
 from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
 from torch.nn.functional import rms_norm, silu
 
@@ -45,6 +46,14 @@ def test_rotate_and_store(device, dtype, assert_close, streams, heads, kv_heads,
     assert not cache[:, [0, 2, 3, 5]].any()
 
 
+@pytest.mark.parametrize(("rows", "size"), [(1, 40), (7, 1096), (131, 512)])
+def test_norm(device, dtype, assert_close, rows, size):
+    inputs = torch.randn(rows, size, device=device, dtype=dtype)
+    weight = torch.randn(size, device=device, dtype=dtype)
+    exact = rms_norm(inputs.double(), [size], weight.double(), 1e-6)
+    assert_close(norm_rows(inputs, weight, 1e-6), exact)
+
+
 @pytest.mark.parametrize(
     ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64)]
 )
@@ -54,8 +63,6 @@ def test_few_rows(device, dtype, assert_close, rows, in_size, out_size):
     residual = torch.randn(rows, 2 * out_size, device=device, dtype=dtype)
     exact = inputs.double() @ weight.double().T
     gate, up = exact.chunk(2, -1)
-    normed = rms_norm(inputs.double(), [in_size], weight[0].double(), 1e-6)
-    assert_close(few_rows_norm(inputs, weight[0], 1e-6), normed)
     assert_close(few_rows_linear(inputs, weight), exact)
     assert_close(few_rows_linear(inputs, weight, gated=True), silu(gate) * up)
     assert_close(few_rows_linear(inputs, weight, add_to=residual.clone()), exact + residual)
@@ -63,7 +70,7 @@ def test_few_rows(device, dtype, assert_close, rows, in_size, out_size):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("rows", [129, 2307])
+@pytest.mark.parametrize("rows", [17, 65, 129, 2307])
 def test_gated(device, dtype, assert_close, rows):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernel is for Hopper")
