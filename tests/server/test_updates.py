@@ -1,5 +1,7 @@
 """A weight update reaches every table, or is rejected and leaves the old weights serving."""
 
+import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -36,14 +38,27 @@ def test_misshapen_table_is_rejected(trainer, route):
     trainer.check_misshapen_table(route)
 
 
-@pytest.mark.parametrize("payloads", [[], ["bm8gcGlja2xl"], ["gARd"]], ids=["none", "text", "cut"])
-def test_unreadable_payload_is_rejected(trainer, payloads):
-    with trainer.session():
-        body = {"serialized_named_tensors": payloads}
-        response = trainer.server.post("/update_weights_from_tensor", body)
-    assert response.status_code == 400
-    assert "serialized_named_tensors" in response.text
-    assert trainer.server.generate(PROMPT, 1).output
+UNREADABLE = {
+    "none": [],
+    "text": [b"no pickle"],
+    "cut": [pickle.dumps([(NORM, None)])[:-3]],
+    "class": [pickle.dumps(Path())],  # whole, but of a class that the server does not load
+}
+
+
+@pytest.mark.parametrize("kind", UNREADABLE)
+def test_unreadable_payload_is_rejected(trainer, kind):
+    old = trainer.start_from(1)
+    response = trainer.from_pickles(UNREADABLE[kind])
+    assert (response.status_code, "serialized_named_tensors" in response.text) == (400, True)
+    trainer.assert_serves(old)
+
+
+@pytest.mark.parametrize("payload", [5, [1], {"flattened_tensor": None}], ids=str)
+def test_payload_without_named_tensors_is_rejected(trainer, payload):
+    old = trainer.start_from(1)
+    assert_rejected(trainer.from_payloads([payload]), "cannot be read")
+    trainer.assert_serves(old)
 
 
 @pytest.mark.parametrize("route", ["from_disk", "from_tensors", "from_group"])

@@ -52,7 +52,10 @@ class Trainer:
         return self.from_payloads(payloads, load_format="flattened_bucket", **fields)
 
     def from_payloads(self, payloads, **fields):
-        texts = [base64.b64encode(pickle.dumps(payload)).decode() for payload in payloads]
+        return self.from_pickles(map(pickle.dumps, payloads), **fields)
+
+    def from_pickles(self, pickles, **fields):
+        texts = [base64.b64encode(data).decode() for data in pickles]
         with self.session():
             body = {"serialized_named_tensors": texts, **fields}
             return self.server.post("/update_weights_from_tensor", body)
