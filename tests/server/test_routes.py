@@ -254,8 +254,18 @@ def test_a_refused_route_says_why(server):
     for route in routes:
         body, word = surface.REFUSED_ROUTES[route]
         assert_refused(server.post(route, body), word)
-    profile = {"output_dir": str(server.model / "config.json/traces")}
-    assert_refused(server.post("/start_profile", profile), "output_dir")
+
+
+def test_a_bad_value_in_a_control_message_is_named(server):
+    for route, field, value in [
+        ("/start_profile", "output_dir", str(server.model / "config.json/traces")),
+        ("/start_profile", "activities", ["GPU"]),
+        ("/start_profile", "activities", ["CPU", "RPD"]),
+        ("/start_profile", "profile_by_stage", True),
+        ("/start_profile", "profile_prefix", "no/folder"),
+        ("/slow_down", "forward_sleep_time", 1e30),
+    ]:
+        assert_refused(server.post(route, {field: value}), field)
 
 
 def test_a_refused_field_is_named(server):
@@ -279,6 +289,8 @@ BAD_FIELDS = [
     ("logprob_start_len", -2),
     ("logprob_start_len", 9),
     ("custom_labels", {"team": "a"}),
+    ("extra_key", ["a"]),
+    ("session_params", {"name": "a"}),
     ("session_params", {"id": ["a"]}),
     ("session_params", {"id": "a", "offset": "1"}),
     ("session_params", {"id": "a", "replace": True}),
@@ -298,6 +310,11 @@ BAD_SAMPLING = [
     ("skip_special_tokens", "no"),
     ("is_normalized", True),
     ("beam_width", 2),
+    ("n", "2"),
+    ("temperature", "hot"),
+    ("max_tokens", 5),  # the OpenAI routes' name
+    ("stop_regex", "("),
+    ("stop_regex", ["(?<=a+)b"]),  # it parses, but does not compile
 ]
 
 
@@ -311,6 +328,31 @@ def test_a_bad_value_is_named(server):
         assert_refused(response, "expected" if "expected" in response.text else field)
     for text in ("", ["a", ""]):
         assert_refused(server.post("/generate", {"text": text}), "empty")
+
+
+JUNK = ["a", -1, 1.5, 2**70, None, [], ["a"], [None], [[], []], [1, 1], ["a"] * 3, {"a": 1}]
+
+
+@pytest.mark.parametrize(
+    ("route", "prompts"), [("/generate", "ab"), ("/generate", ["a", "b"]), ("/encode", "ab")]
+)
+def test_junk_in_any_field_never_ends_the_server(server, embedder, route, prompts):
+    """sglang answers 500 to some lists that are shorter than their batch."""
+    statuses = (200, 400) if isinstance(prompts, str) else (200, 400, 500)
+    target, kind = (embedder, "Embedding") if route == "/encode" else (server, "Generate")
+    schemas = target.get("/openapi.json").json()["components"]["schemas"]
+    for field, value in itertools.product(schemas[f"{kind}ReqInput"]["properties"], JUNK):
+        body = {"text": prompts, "sampling_params": {"max_new_tokens": 0}, field: value}
+        response = target.post(route, body)
+        assert response.status_code in statuses, (field, value, response.text)
+    target.assert_idle()
+
+
+@pytest.mark.slow  # sglang compiles the sampler
+def test_sampling_with_a_seed(server, reference, rng):
+    sampling = {"max_new_tokens": 6, "ignore_eos": True, "sampling_seed": -5}
+    completion = server.generate(random_prompt(rng, 9), 6, sampling_params=sampling)
+    assert_matches(reference, [completion], FLOAT32)
 
 
 ENGINE = """
