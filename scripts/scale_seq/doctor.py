@@ -25,6 +25,7 @@ from scale_seq.tensors import check_tensors
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 
 _HOPPER = 9
+_GPU_HEAD_SIZES = (64, 128)
 _MIN_DRIVER = 580  # The first for CUDA 13, which the supported releases are built on.
 _CPU_LAUNCH = (
     "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path {model} --device cpu "
@@ -129,6 +130,11 @@ def _check_model(diagnosis: Diagnosis, model: str, card_gib: float | None) -> No
         "model",
         f"n={config.num_streams}, {num_tensors} tensors, a context of {config.max_tokens:,} tokens",
     )
+    if card_gib is not None and config.head_dim not in _GPU_HEAD_SIZES:
+        raise ToolError(
+            f"head_dim is {config.head_dim}, and the GPU backends take "
+            f"{' or '.join(map(str, _GPU_HEAD_SIZES))}. Serve this model with --device cpu."
+        )
     if card_gib is None:
         diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
     elif not _check_capacity(diagnosis, config, card_gib):

@@ -1,8 +1,13 @@
-"""Read a Hidden Decoding checkpoint's config.json, without transformers."""
+"""Read a Hidden Decoding checkpoint's config.json, without transformers.
+
+These are the server's rules, in `config.patch`, for a command that cannot import sglang.
+`tests/server/test_checkpoints.py` holds both to the same verdicts.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +18,12 @@ ARCHITECTURE = "Qwen3ScaleSeqForCausalLM"
 MODEL_TYPES = ("qwen3_scale_seq", "qwen3")
 MAX_SCALE_SEQ_TIMES = 63
 ROPE_TYPES = ("default", "linear", "yarn")
+_TOKENIZER_FILES = (
+    "generation_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -95,6 +106,9 @@ def read_model_config(folder: Path) -> ModelConfig:
         )
     if feature := _unsupported_feature(raw):
         raise ToolError(f"{file} asks for {feature}. The server refuses that: serve one without.")
+    _check_numbers(file, raw)
+    for other in filter(Path.is_file, (folder / name for name in _TOKENIZER_FILES)):
+        read_json_object(other)
 
     def whole(key: str, default: int | None = None, low: int = 1, high: int = 2**31) -> int:
         value: Any = default if raw.get(key) is None else raw[key]
@@ -121,10 +135,28 @@ def read_model_config(folder: Path) -> ModelConfig:
     )
 
 
-def _unsupported_feature(raw: dict[str, Any]) -> str | None:
+def _rope(raw: dict[str, Any]) -> dict[str, Any]:
+    """The RoPE settings, from any of their spellings."""
     rope = raw.get("rope_scaling") or raw.get("rope_parameters")
     rope = rope if isinstance(rope, dict) else {}
-    rope_type = rope.get("rope_type", rope.get("type", "default"))
+    base = {"rope_theta": raw["rope_theta"]} if "rope_theta" in raw else {}
+    return {"rope_type": rope.get("type", "default"), **base, **rope}
+
+
+def _check_numbers(file: Path, raw: dict[str, Any]) -> None:
+    rope = _rope(raw)
+    numbers = rope | {"rms_norm_eps": raw.get("rms_norm_eps", 1e-6)}
+    for key in ("rope_theta", "factor", "original_max_position_embeddings", "rms_norm_eps"):
+        value = numbers.get(key, 1)
+        if not (isinstance(value, int | float) and 0 < value < math.inf):
+            raise ToolError(f"{key} in {file} is {value!r}. Give a positive number.")
+    if rope["rope_type"] == "default" and rope.get("factor", 1) != 1:
+        raise ToolError(f"RoPE in {file} would ignore its factor. Remove it, or set its rope_type.")
+
+
+def _unsupported_feature(raw: dict[str, Any]) -> str | None:
+    rope = _rope(raw)
+    rope_type = rope["rope_type"]
     if rope_type not in ROPE_TYPES:
         return f"RoPE of type {rope_type!r} (supported: {', '.join(ROPE_TYPES)})"
     if (rope.get("partial_rotary_factor") or raw.get("partial_rotary_factor") or 1) != 1:
@@ -137,8 +169,9 @@ def _unsupported_feature(raw: dict[str, Any]) -> str | None:
 
 
 def _has_sliding_layers(raw: dict[str, Any]) -> bool:
-    if isinstance(raw.get("layer_types"), list):
-        return any(kind != "full_attention" for kind in raw["layer_types"])
+    kinds = raw["layer_types"] if isinstance(raw.get("layer_types"), list) else []
+    if raw.get("is_hybrid_swa") or any(kind != "full_attention" for kind in kinds):
+        return True
     first_sliding, num_layers = raw.get("max_window_layers", 28), raw.get("num_hidden_layers")
     if not raw.get("use_sliding_window") or raw.get("sliding_window", 4096) is None:
         return False

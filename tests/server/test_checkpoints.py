@@ -12,6 +12,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from scale_seq.errors import ToolError
+from scale_seq.model_config import read_model_config
+from scale_seq.tensors import check_tensors
 from support import scenarios, stock
 from support.checkpoints import make_config, make_tensors, table_name, write_files
 from support.loading import load, single_rank
@@ -90,8 +93,16 @@ def usual(tmp_path_factory):
         yield folder / "model"
 
 
+def passes_doctor(folder):
+    try:
+        return check_tensors(folder, read_model_config(folder)) > 0
+    except ToolError:
+        return False
+
+
 def assert_loads_as(folder, expected_folder, flags="", tensors=TENSORS):
     """Every weight is right, and the rows turn as in the reference for `expected_folder`."""
+    assert passes_doctor(folder)
     model, config = load(folder, flags)
     assert (config.rows_per_token, config.dtype) == (STREAMS, torch.float32)
     for name, tensor in tensors.items():
@@ -104,7 +115,8 @@ def assert_loads_as(folder, expected_folder, flags="", tensors=TENSORS):
     torch.testing.assert_close(model.model.rotations(tokens), expected)
 
 
-def assert_stops(folder, *words, flags=""):
+def assert_stops(folder, *words, flags="", doctor_sees_it=True):
+    assert passes_doctor(folder) == bool(flags or not doctor_sees_it)
     with pytest.raises((ValueError, RuntimeError)) as stop:
         load(folder, flags)
     for word in words:
@@ -219,7 +231,8 @@ def test_a_bad_tensor_is_named(tmp_path, name, tensor, word):
 
 
 def test_a_tied_head_that_differs_from_its_table(tmp_path):
-    assert_stops(save(tmp_path, {"tie_word_embeddings": True}), HEAD, "tie_word_embeddings")
+    folder = save(tmp_path, {"tie_word_embeddings": True})
+    assert_stops(folder, HEAD, "tie_word_embeddings", doctor_sees_it=False)  # it reads no weight
 
 
 @pytest.mark.parametrize(

@@ -23,7 +23,7 @@ CONFIG = {
     "intermediate_size": 12,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
-    "head_dim": 4,
+    "head_dim": 64,
     "vocab_size": 10,
 }
 TABLE = "model.scale_seq_embed_tokens_list.{}.weight"
@@ -31,12 +31,12 @@ TENSORS = {
     "model.embed_tokens.weight": [10, 8],
     TABLE.format(0): [10, 8],
     TABLE.format(1): [10, 8],
-    "model.layers.0.self_attn.q_proj.weight": [16, 8],
-    "model.layers.0.self_attn.k_proj.weight": [8, 8],
-    "model.layers.0.self_attn.v_proj.weight": [8, 8],
-    "model.layers.0.self_attn.o_proj.weight": [8, 16],
-    "model.layers.0.self_attn.q_norm.weight": [4],
-    "model.layers.0.self_attn.k_norm.weight": [4],
+    "model.layers.0.self_attn.q_proj.weight": [256, 8],
+    "model.layers.0.self_attn.k_proj.weight": [128, 8],
+    "model.layers.0.self_attn.v_proj.weight": [128, 8],
+    "model.layers.0.self_attn.o_proj.weight": [8, 256],
+    "model.layers.0.self_attn.q_norm.weight": [64],
+    "model.layers.0.self_attn.k_norm.weight": [64],
     "model.layers.0.mlp.gate_proj.weight": [12, 8],
     "model.layers.0.mlp.up_proj.weight": [12, 8],
     "model.layers.0.mlp.down_proj.weight": [8, 12],
@@ -168,8 +168,18 @@ def test_gpu_machine_from_stock_to_ready(tmp_path, package):
         record = f"{name.replace('-', '_')}-{version}.dist-info/METADATA"
         write_files(package.parent, {record: f"Name: {name}\nVersion: {version}+cu130\n"})
     output = scale_seq(*doctor, **gpu)
-    assert "tokens fit in 79.6 GiB, at 96 KV bytes a token" in output and "warn" not in output
+    assert "tokens fit in 79.6 GiB, at 1,536 KV bytes a token" in output and "warn" not in output
     assert f"--model-path '{tmp_path / 'my model'}'\n" in output
+
+
+def test_heads_that_no_gpu_backend_takes(tmp_path, package):
+    scale_seq("apply", package)
+    norms = {f"model.layers.0.self_attn.{name}_norm.weight": [32] for name in "qk"}
+    heads = {"head_dim": 32, "num_attention_heads": 8, "num_key_value_heads": 4}
+    doctor = ("doctor", save(tmp_path / "model", heads, norms), "--target", package)
+    assert "Launch with" in scale_seq(*doctor, CUDA_VISIBLE_DEVICES="")
+    output = scale_seq(*doctor, "--gpu-memory", "80", code=1, CUDA_VISIBLE_DEVICES="")
+    assert "head_dim is 32" in output and "Launch with" not in output
 
 
 def test_cpu_machine_and_a_hub_cache_of_symlinks(tmp_path, package):
