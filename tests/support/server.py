@@ -100,9 +100,10 @@ class Server:
             rendezvous = f"file://{work_dir}/rendezvous-{self.port}"
             environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = rendezvous
         usual = f"--host 127.0.0.1 --port {self.port} --enable-metrics --skip-server-warmup"
+        usual += " --sleep-on-idle"  # or each waiting server would keep a core busy
         if device == "cpu":
             environment |= CPU_ENGINE
-            usual += " --device cpu --max-total-tokens 4096 --sleep-on-idle"
+            usual += " --device cpu --max-total-tokens 4096"
         program = QUICK_LAUNCH if quick and device == "cpu" else ["-m", "sglang.launch_server"]
         command = [sys.executable, *program, "--model-path", str(model)]
         with self.log_file.open("w") as log:
