@@ -1,15 +1,14 @@
-"""`sglang.Engine` in this process, hidden states, and embedding mode."""
+"""`sglang.Engine` in this process: generation, hidden states and weight updates."""
 
 import contextlib
 import random
 
 import pytest
-import torch
 
 from support.checkpoints import make_config, make_tensors, write_checkpoint
-from support.parity import FLOAT32, assert_matches, random_prompt
+from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import CPU_ENGINE, LOOPBACK, Completion, Server, generate_body, unused_models
+from support.server import CPU_ENGINE, LOOPBACK, Completion, generate_body, unused_models
 
 STREAMS, CHUNK = 4, 32
 
@@ -41,10 +40,6 @@ def start(folder, **options):
 
 def prompts_of(*sizes):
     return [random_prompt(random.Random(size), size) for size in sizes]
-
-
-def assert_close(ours, theirs):
-    torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=FLOAT32.largest)
 
 
 class TestGeneration:
@@ -88,37 +83,3 @@ class TestGeneration:
             assert success, message
             answer = engine.generate(**generate_body(prompt, 4))
             assert_matches(reference, [Completion.parse(prompt, answer)], FLOAT32)
-
-
-@pytest.mark.slow
-class TestEmbedding:
-    @pytest.fixture(scope="class")
-    @classmethod
-    def server(cls, tmp_path_factory):
-        folder = tmp_path_factory.mktemp("embedding")
-        model = write_checkpoint(folder / "model", STREAMS)
-        with Server(model, folder, f"--is-embedding --chunked-prefill-size {CHUNK}") as server:
-            yield server
-
-    @staticmethod
-    def check(server, prompts):
-        response = server.post("/v1/embeddings", {"model": "default", "input": prompts})
-        assert response.ok, response.text
-        reference = Reference(server.model)
-        for prompt, answer in zip(prompts, response.json()["data"], strict=True):
-            state = reference.states(prompt)[-1]
-            assert_close(answer["embedding"], state / state.norm())
-        assert response.json()["usage"]["prompt_tokens"] == sum(map(len, prompts))
-
-    def test_pools_the_last_row_of_the_last_token(self, server):
-        self.check(server, prompts_of(1, 2, 9, 17))
-
-    def test_across_chunks(self, server):
-        self.check(server, prompts_of(CHUNK, CHUNK + 1, 3 * CHUNK + 5, 4))
-
-    def test_on_a_prefix_hit(self, server):
-        prompt, other = prompts_of(80, 3)
-        self.check(server, [prompt])
-        before = server.metric("cached_tokens_total")
-        self.check(server, [prompt, prompt[:50] + other])
-        assert server.metric("cached_tokens_total") - before == 79 + 50

@@ -14,23 +14,14 @@ from safetensors.torch import load_file
 
 from settled import surface
 from support.checkpoints import VOCAB_SIZE, table_name, write_checkpoint
-from support.parity import FLOAT32, assert_matches, random_prompt
+from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Completion, Server, generate_body, unused_models
+from support.server import ADMIN, Completion, Server, generate_body, unused_models
 
 SMALL = "--max-total-tokens 384 --chunked-prefill-size 32"
 FLAGS = (
     "--page-size 4 --enable-streaming-session --enable-fp32-lm-head --enable-return-hidden-states"
 )
-ADMIN_KEY = "test-key"
-
-
-class AdminServer(Server):
-    """sglang keeps some routes for whoever has the key that the server was started with."""
-
-    def post(self, route, body=None, **options):
-        headers = {"Authorization": f"Bearer {ADMIN_KEY}"}
-        return super().post(route, body, headers=headers, **options)
 
 
 @pytest.fixture(scope="module")
@@ -45,8 +36,8 @@ def reference(model):
 
 @pytest.fixture(scope="module")
 def generating(model, tmp_path_factory):
-    flags = f"{SMALL} {FLAGS} --admin-api-key {ADMIN_KEY}"
-    with AdminServer(model, tmp_path_factory.mktemp("generating"), flags) as server:
+    flags = f"{SMALL} {FLAGS} --admin-api-key {ADMIN['SGLANG_ADMIN_API_KEY']}"
+    with Server(model, tmp_path_factory.mktemp("generating"), flags, env=ADMIN) as server:
         yield server
 
 
@@ -77,10 +68,6 @@ def answer(server, route, body=None):
 
 def assert_refused(response, word):
     assert (response.status_code, word in response.text) == (400, True), response.text
-
-
-def assert_close(ours, theirs):
-    torch.testing.assert_close(torch.as_tensor(ours), theirs, atol=FLOAT32.largest, rtol=0)
 
 
 def test_top_and_chosen_logprobs(server, reference, rng):

@@ -39,6 +39,11 @@ def gap(reference, completions):
     return Gap.between(ours, theirs)
 
 
+def assert_close(ours, theirs):
+    """For hidden states and scores from the CPU."""
+    torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=FLOAT32.largest)
+
+
 def assert_matches(reference, completions, tolerance):
     found = gap(reference, completions)
     print(f"{found} over {sum(len(c.logprobs) for c in completions)} tokens")
