@@ -110,6 +110,5 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_p
     q, cache, out = random_inputs(batch, next(fresh), page_size * streams, device, dtype)
     leaders, depths, saved = find(batch, page_size * streams, streams)
     assert saved.sum() > 0
-    sizes = (page_size * streams, HEADS // KV_HEADS, num_parts)
-    plan_cascade(plan, batch, leaders, depths, *sizes)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))
