@@ -37,7 +37,7 @@ def test_split_model(name, tmp_path):
         for scenario in scenarios.ALL:
             scenarios.check(scenario, server, reference, BFLOAT16)
         trainer = Trainer(server, tmp_path, BFLOAT16)
-        for route in ("from_disk", "from_tensors"):
+        for route in ("from_disk",) if name == "pp" else ("from_disk", "from_tensors"):
             trainer.check_update(route)
             trainer.check_misshapen_table(route)
 

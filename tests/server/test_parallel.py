@@ -39,19 +39,15 @@ class Split:
     def test_matches_the_reference(self, server, scenario):
         scenarios.check(scenario, server, Reference(server.model), FLOAT32)
 
-    @pytest.mark.parametrize("route", ["from_disk", "from_tensors"])
-    def test_update(self, trainer, route):
-        trainer.check_update(route)
-        trainer.check_misshapen_table(route)
+    def test_update(self, trainer):
+        for route in self.update_routes:
+            trainer.check_update(route)
+            trainer.check_misshapen_table(route)
 
 
 class TestTensorParallel(Split):
     layout = parallel.TP
-
-    @pytest.mark.parametrize("route", ["from_bucket", "from_group"])
-    def test_other_updates(self, trainer, route):
-        trainer.check_update(route)
-        trainer.check_misshapen_table(route)
+    update_routes = ("from_disk", "from_tensors", "from_bucket", "from_group")
 
     def test_no_rank_updates_if_one_cannot(self, trainer):
         old, new = trainer.start_from(1), trainer.tensors(2)
@@ -63,10 +59,19 @@ class TestTensorParallel(Split):
 
 class TestMoreRanksThanKvHeads(Split):
     layout = parallel.TP_ONE_KV_HEAD
+    update_routes = ("from_disk", "from_tensors")
 
 
 class TestPipelineParallel(Split):
     layout = parallel.PP
+    update_routes = ("from_disk",)
+
+    def test_no_stage_takes_an_update_from_tensors(self, trainer):
+        """Only the first stage answers, so a later one could fail unseen."""
+        old, new = trainer.start_from(1), trainer.tensors(2)
+        for payloads in ([list(new.items())] * 2, [list(new.items()), None]):
+            assert_rejected(trainer.from_payloads(payloads), "--pp-size")
+        trainer.assert_serves(old)
 
     def test_update_group_is_refused(self, server):
         body = {"master_address": "127.0.0.1", "master_port": free_port(), "backend": "gloo"}
