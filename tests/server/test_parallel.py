@@ -1,5 +1,6 @@
 """Tensor, pipeline and data parallelism agree with the reference, before and after an update."""
 
+import random
 from types import SimpleNamespace
 from unittest import mock
 
@@ -7,7 +8,7 @@ import pytest
 
 from support import loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
-from support.parity import FLOAT32
+from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server, free_port
 from support.trainer import Trainer, assert_accepted, assert_rejected
@@ -72,6 +73,15 @@ class TestPipelineParallel(Split):
         for payloads in ([list(new.items())] * 2, [list(new.items()), None]):
             assert_rejected(trainer.from_payloads(payloads), "--pp-size")
         trainer.assert_serves(old)
+
+    def test_a_request_alone_in_its_micro_batch_is_retracted(self, server):
+        """A micro-batch admits without a look at what the others will need."""
+        rng, new_tokens = random.Random(0), server.pool_tokens * 5 // 9
+        completions = server.generate_batch([random_prompt(rng, 9) for _ in range(2)], new_tokens)
+        assert [len(c.output) for c in completions] == [new_tokens] * 2
+        assert any(c.meta["num_retractions"] for c in completions)
+        assert_matches(Reference(server.model), completions, FLOAT32)
+        server.assert_idle()
 
     def test_update_group_is_refused(self, server):
         body = {"master_address": "127.0.0.1", "master_port": free_port(), "backend": "gloo"}

@@ -66,8 +66,9 @@ enable_flashinfer_allreduce_fusion grpc_mode grpc_port=20000 enable_return_aux_h
 TESTED = {
     "server/test_parity.py::test_matches_the_reference": """
         model_path trust_remote_code device dtype page_size chunked_prefill_size max_total_tokens
-        disable_radix_cache disable_overlap_schedule enable_mixed_chunk schedule_conservativeness
+        disable_radix_cache disable_overlap_schedule schedule_conservativeness
     """,
+    "server/test_mixed_chunks.py::test_decoding_beside_a_long_prompt": "enable_mixed_chunk",
     "server/test_budgets.py::test_defaults_follow_rows": "max_prefill_tokens max_running_requests",
     "server/test_budgets.py::test_the_reserve_counts_rows": "mem_fraction_static",
     "server/test_routes.py::test_a_streaming_session": "enable_streaming_session",

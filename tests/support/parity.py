@@ -39,6 +39,12 @@ def gap(reference, completions):
     return Gap.between(ours, theirs)
 
 
+def regret(distributions, output):
+    """How far a token of `output` lies below the likeliest, at most. It fills the last rows."""
+    rows = distributions[-len(output) :]
+    return (rows.amax(-1) - rows[torch.arange(len(rows)), output]).max().item()
+
+
 def assert_close(ours, theirs):
     """For hidden states and scores from the CPU."""
     torch.testing.assert_close(torch.as_tensor(ours), theirs, rtol=0, atol=FLOAT32.largest)

@@ -62,7 +62,8 @@ class Completion:
         meta = answer["meta_info"]
         outputs = meta.get("output_token_logprobs") or []
         scored = (meta.get("input_token_logprobs") or [])[1:] + outputs  # the first has none
-        completion = cls(prompt, [entry[1] for entry in outputs], [e[0] for e in scored], meta)
+        output = [entry[1] for entry in outputs] if scored else answer.get("output_ids") or []
+        completion = cls(prompt, output, [entry[0] for entry in scored], meta)
         assert [entry[1] for entry in scored] == completion.ids[len(completion.ids) - len(scored) :]
         return completion
 

@@ -24,7 +24,7 @@ from typing import NamedTuple
 import torch
 
 from support.checkpoints import write_checkpoint
-from support.parity import BFLOAT16, FLOAT32, Gap
+from support.parity import BFLOAT16, FLOAT32, Gap, regret
 from support.reference import Reference
 from support.scenarios import SMALL_POOL
 from support.server import Server
@@ -43,6 +43,7 @@ ENV = {
 }
 CONCURRENCY = {"cpu": 16, "cuda": 48}
 MAX_ROUND_REQUESTS = 200
+MIXED_UNSCORED_SHARE = 0.9  # sglang mixes only requests that ask for no log-probabilities
 EVENTS = (
     "requests",
     "finished",
@@ -73,10 +74,10 @@ def _load(reference_class, model):
 
 
 def judge(reference_class, model, ids, logprobs, num_output):
-    rows = _load(reference_class, model).distributions(ids[:-1])[-len(logprobs) :]
-    theirs = rows[torch.arange(len(rows)), ids[-len(logprobs) :]]
-    regret = (rows.amax(-1) - theirs)[-num_output:].max().item()
-    return Verdict(Gap.between(logprobs, theirs), len(logprobs), regret)
+    rows = _load(reference_class, model).distributions(ids[:-1])
+    theirs = rows[torch.arange(len(rows)), ids[1:]]
+    gap = Gap.between(logprobs, theirs[-len(logprobs) :]) if logprobs else Gap(0.0, 0.0)
+    return Verdict(gap, len(logprobs), regret(rows, ids[-num_output:]))
 
 
 class Soak:
@@ -122,6 +123,7 @@ class Soak:
             page=info["page_size"],
             chunk=info["chunked_prefill_size"],
             pool=server.pool_tokens,
+            unscored_share=MIXED_UNSCORED_SHARE if info["enable_mixed_chunk"] else 0,
         )
         client = Client(server, CONCURRENCY[server.device], self.events, self._compare)
         round_requests = min(MAX_ROUND_REQUESTS, -(-num_requests // 3))

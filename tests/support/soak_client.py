@@ -45,6 +45,8 @@ class Client:
                 self.events["flushes asked for under load"] += 1
         score_from = min(int(len(prompt) * (1 - turn.scored_share)), len(prompt) - 1)
         body = generate_body(prompt, turn.new_tokens, score_from, rid=uuid.uuid4().hex)
+        if not turn.scored:
+            del body["return_logprob"], body["logprob_start_len"]
         body["stream"] = turn.manner.endswith("stream")
         if turn.stop_ids:
             body["sampling_params"] |= {"ignore_eos": False, "stop_token_ids": turn.stop_ids}
@@ -121,7 +123,8 @@ def _check_lengths(turn, completion, score_from):
     meta, num_prompt, num_output = completion.meta, len(completion.prompt), len(completion.output)
     found = f"{turn} gave {meta}"
     assert (meta["prompt_tokens"], meta["completion_tokens"]) == (num_prompt, num_output), found
-    assert len(completion.logprobs) == num_prompt - 1 - score_from + num_output, found
+    num_scored = num_prompt - 1 - score_from + num_output if turn.scored else 0
+    assert len(completion.logprobs) == num_scored, found
     assert not set(completion.output[:-1]) & set(turn.stop_ids), found
     if meta["finish_reason"]["type"] == "stop":
         assert turn.stop_ids and 0 < num_output <= turn.new_tokens, found

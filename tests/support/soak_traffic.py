@@ -29,12 +29,13 @@ class Turn:
     stop_ids: list = field(default_factory=list)  # without any, end-of-sequence is ignored
     patience: float = 0.0  # before an abort or a hang-up, as a share of a usual request's time
     flushes: bool = False  # first asks for a flush, which a busy server must decline
+    scored: bool = True  # without log-probabilities, only the choice of tokens can be judged
 
 
 class Traffic:
-    def __init__(self, seed, *, page, chunk, pool):
+    def __init__(self, seed, *, page, chunk, pool, unscored_share=0):
         self.rng = random.Random(seed)
-        self.page, self.pool = page, pool
+        self.page, self.pool, self.unscored_share = page, pool, unscored_share
         self.longest_text = pool // 4
         self.page_edges = self._edges(page, 2 * page, 3 * page)
         self.chunk_edges = self._edges(chunk, chunk + page, 2 * chunk) or self.page_edges
@@ -57,6 +58,9 @@ class Traffic:
         while left:
             conversations.append(self._conversation(prefixes)[:left])
             left -= len(conversations[-1])
+        turns = [turn for conversation in conversations for turn in conversation]
+        for turn in rng.sample(turns, int(self.unscored_share * len(turns))):
+            turn.scored = False
         return conversations
 
     def _squeeze(self):
