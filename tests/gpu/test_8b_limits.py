@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks.shapes import VOCAB_SIZE, write_8b_shape
 from benchmarks.workloads import run_workload
+from support.host_cost import HostCost
 from support.launching import published_flags
 from support.server import Server, generate_body
 
@@ -16,12 +17,18 @@ pytestmark = pytest.mark.gpu_8b
 DUMMY = "--load-format dummy --skip-tokenizer-init"
 
 
+@pytest.fixture(scope="module")
+def host_cost(tmp_path_factory):
+    return HostCost(tmp_path_factory.mktemp("cost") / "site")
+
+
 @pytest.fixture(scope="module", params=["default", "published", "large_chunks"])
-def server(request, tmp_path_factory):
+def server(request, tmp_path_factory, host_cost):
     folder = tmp_path_factory.mktemp(request.param)
     chosen = {"published": published_flags(), "large_chunks": "--chunked-prefill-size 8192"}
     flags = f"{DUMMY} {chosen.get(request.param, '')}"
-    with Server(write_8b_shape(folder / "model", 8), folder, flags, device="cuda") as server:
+    model = write_8b_shape(folder / "model", 8)
+    with Server(model, folder, flags, device="cuda", env=host_cost.env) as server:
         overridden = "using --chunked-prefill-size 2048 instead of" in server.log
         assert overridden == (request.param != "default")
         yield server
@@ -75,3 +82,7 @@ def test_prompts_up_to_the_whole_pool(server):
     assert last.meta["finish_reason"]["type"] == "length"
     assert 0 < len(last.output) < 2 * page
     server.assert_idle()
+
+
+def test_host_work_a_token_does_not_grow_with_the_prompt(server, host_cost):
+    host_cost.assert_flat(server, random.Random(2), usual_tokens=512)

@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support import scenarios
+from support import mixing, scenarios
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
 from support.server import ADMIN
@@ -15,6 +15,7 @@ pytestmark = pytest.mark.gpu
 
 POOL = f"{scenarios.SMALL_POOL} 1024"
 EAGER = "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled"
+MIXED = "--enable-mixed-chunk"
 CASCADE = {"SGLANG_SCALE_SEQ_CASCADE": "on"}
 DEVICE_TABLES = {"SGLANG_SCALE_SEQ_TABLES": "device"}
 TIED = {"tie_word_embeddings": True}
@@ -30,16 +31,19 @@ CASCADING = [
     setup("fa3", 8, f"{EAGER} --page-size 1", env=CASCADE),
     setup("triton", 8, env=CASCADE),
 ]
+MIXING = [
+    setup("fa3", 2, f"{MIXED} --page-size 16", config=TIED, env=DEVICE_TABLES),
+    setup("fa3", 4, f"{MIXED} {EAGER} --page-size 16"),
+    setup("triton", 3, f"{MIXED} --page-size 1", config={"head_dim": 64}),
+    setup("flashinfer", 8, MIXED),
+]
 SETUPS = [
     setup("fa3", 1, "--page-size 16", config={"attention_bias": True}),
-    setup("fa3", 2, "--page-size 16", config=TIED, env=DEVICE_TABLES),
     setup("fa3", 8, env=ADMIN),
     setup("fa3", 1, f"{EAGER} --page-size 32"),
     setup("fa3", 2, f"{EAGER} --page-size 32", config=TIED),
-    setup("fa3", 4, f"{EAGER} --page-size 16"),
-    setup("triton", 3, "--page-size 1", config={"head_dim": 64}),
-    setup("flashinfer", 8),
     setup("flashinfer", 3, f"{EAGER} --page-size 1"),
+    *MIXING,
     *CASCADING,
 ]
 
@@ -62,6 +66,11 @@ def test_padded_batches_replay_graphs(served):
     assert [now > then for now, then in zip(after, before, strict=True)] == [expected] * 2
 
 
+@serving(*MIXING)
+def test_decoding_beside_a_long_prompt(served):
+    mixing.check_decoding_beside_a_long_prompt(*served, BFLOAT16)
+
+
 @serving(*CASCADING)
 def test_cascade_over_several_prefixes(served):
     """Two prefixes on one trunk, interleaved with each other and with a request that has none."""
@@ -78,7 +87,7 @@ def test_cascade_over_several_prefixes(served):
     server.assert_idle()
 
 
-@serving(SETUPS[2], CASCADING[0])
+@serving(SETUPS[1], CASCADING[0])
 def test_a_decode_step_never_waits_for_the_stream(served, tmp_path):
     server, _ = served
     prompts = [[7] * 70 + [last] for last in range(3)]

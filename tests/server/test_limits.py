@@ -159,24 +159,7 @@ class TestContextSmallerThanPool:
 
     def test_host_work_a_token_does_not_grow_with_the_prompt(self, small_context, host_cost, rng):
         server, _ = small_context
-
-        def costs(length, steps=16):
-            """Calls and bytes for a token of the prompt, and calls for a token of the output."""
-            found = []
-            for new_tokens in (1, 1 + steps):
-                server.flush()
-                with host_cost.of(server) as cost:
-                    server.generate(random_prompt(rng, length), new_tokens)
-                found.append(cost)
-            prefill, whole = found
-            decode_calls = (whole.calls - prefill.calls) / steps
-            return prefill.calls / length, whole.peak_bytes / length, decode_calls
-
-        server.generate(random_prompt(rng, 36), 2)  # first calls fill caches
-        usual, tenfold = costs(36), costs(360)
-        print(usual, tenfold)
-        for before, after in zip(usual, tenfold, strict=True):
-            assert 0 < after <= 1.25 * before
+        host_cost.assert_flat(server, rng, usual_tokens=36)
 
 
 @pytest.mark.slow

@@ -6,9 +6,9 @@ import pytest
 
 from support import mixing, scenarios, soak
 from support.checkpoints import write_checkpoint
-from support.parity import FLOAT32, random_prompt
+from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Server
+from support.server import Completion, Server, generate_body
 
 POOL = 256
 
@@ -17,6 +17,7 @@ POOL = 256
     scope="module",
     params=[
         "--page-size 1",
+        "--page-size 4 --disable-radix-cache",
         pytest.param("--page-size 8", marks=pytest.mark.slow),
         pytest.param("--page-size 4 --disable-overlap-schedule", marks=pytest.mark.slow),
     ],
@@ -42,6 +43,22 @@ def test_decoding_leaves_room_for_the_rest_of_a_prompt(server):
     for length in range(room - 8 * page - 24, room - 2 * page - 6, page + 2):
         prompts = [random_prompt(rng, n) for n in (*short, length)]
         mixing.check_unscored(server, reference, FLOAT32, prompts, [4, 9, 9, 9, 9, 9, 1])
+
+
+def test_no_second_prompt_is_chunked_into_the_rest_of_a_page(server):
+    """A decoding request takes one token of the chunk, which then ends in part of a page."""
+    server.flush()
+    rng = random.Random(0)
+    prompts = [random_prompt(rng, length) for length in (4, 36, 50, 9)]
+    sampling = [
+        {"max_new_tokens": 6, "temperature": 0, "ignore_eos": prompt is prompts[-1]}
+        for prompt in prompts
+    ]
+    response = server.post("/generate", generate_body(prompts, 6, sampling_params=sampling))
+    completions = [Completion.parse(*pair) for pair in zip(prompts, response.json(), strict=True)]
+    assert [len(c.logprobs) for c in completions] == [len(c.ids) - 1 for c in completions]
+    assert_matches(Reference(server.model), completions, FLOAT32)
+    server.assert_idle()
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import psutil
 
+from support.parity import random_prompt
 from support.stock import python_path
 
 # One signal starts the count, and the next one stops it. Each is answered with a file.
@@ -50,8 +51,30 @@ class HostCost:
         (folder / "sitecustomize.py").write_text(SITECUSTOMIZE)
         self.answer, self.env = folder / "answer", {"PYTHONPATH": python_path(folder)}
 
+    def assert_flat(self, server, rng, usual_tokens):
+        """A token of ten times the usual prompt costs no more."""
+        lengths = (usual_tokens, 10 * usual_tokens)
+        for length in lengths:  # first calls fill caches and compile kernels
+            server.generate(random_prompt(rng, length), 2)
+        usual, tenfold = (self._of_a_token(server, rng, length) for length in lengths)
+        print(usual, tenfold)
+        for before, after in zip(usual, tenfold, strict=True):
+            assert 0 < after <= 1.25 * before
+
+    def _of_a_token(self, server, rng, length, steps=16):
+        """Calls and bytes for a token of the prompt, and calls for a token of the output."""
+        found = []
+        for new_tokens in (1, 1 + steps):
+            server.flush()
+            with self._counting(server) as cost:
+                server.generate(random_prompt(rng, length), new_tokens)
+            found.append(cost)
+        prefill, whole = found
+        decode_calls = (whole.calls - prefill.calls) / steps
+        return prefill.calls / length, whole.peak_bytes / length, decode_calls
+
     @contextlib.contextmanager
-    def of(self, server):
+    def _counting(self, server):
         """Yields an object that has `calls` and `peak_bytes` once the block has ended."""
         scheduler, cost = scheduler_process(server), SimpleNamespace()
         self._toggle(scheduler)
