@@ -27,18 +27,30 @@ def server(request, tmp_path_factory):
 
 
 def open_session(server):
-    return server.post("/open_session", {"capacity_of_str_len": 1000, "streaming": True}).json()
+    """Returns the `session_params` of its turns."""
+    body = {"capacity_of_str_len": 1000, "streaming": True}
+    return {"id": server.post("/open_session", body).json()}
+
+
+def close_session(server, session):
+    assert server.post("/close_session", {"session_id": session["id"]}).ok
+
+
+def next_turn(server, session, last, text, new_tokens):
+    response = server.post("/generate", generate_body(text, new_tokens, -1, session_params=session))
+    assert response.ok, response.text
+    return Completion.parse(last.ids + text, response.json())
 
 
 @pytest.mark.parametrize(("length", "new_tokens"), [(100, 4), (40, 50)], ids=["prompt", "output"])
 def test_a_request_goes_on_once_the_session_closes(server, length, new_tokens):
     rng = random.Random(length)
     session = open_session(server)
-    server.generate(random_prompt(rng, HELD), 1, -1, session_params={"id": session})
+    server.generate(random_prompt(rng, HELD), 1, -1, session_params=session)
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.generate, random_prompt(rng, length), new_tokens)
         waited = not wait([answer], timeout=3).done
-        assert server.post("/close_session", {"session_id": session}).ok
+        close_session(server, session)
         completion = answer.result()
     assert waited and len(completion.output) == new_tokens
     assert_matches(Reference(server.model), [completion], FLOAT32)
@@ -46,12 +58,27 @@ def test_a_request_goes_on_once_the_session_closes(server, length, new_tokens):
 
 
 def test_a_later_turn_is_longer_than_a_chunk(server):
-    rng, session = random.Random(0), {"id": open_session(server)}
+    rng, session = random.Random(0), open_session(server)
     first = server.generate(random_prompt(rng, 21), 5, -1, session_params=session)
-    text = random_prompt(rng, 100)
-    response = server.post("/generate", generate_body(text, 5, -1, session_params=session))
-    second = Completion.parse(first.ids + text, response.json())
-    assert server.post("/close_session", {"session_id": session["id"]}).ok
+    second = next_turn(server, session, first, random_prompt(rng, 100), 5)
+    close_session(server, session)
     assert second.meta["cached_tokens"] >= len(first.prompt)
     assert_matches(Reference(server.model), [first, second], FLOAT32)
+    server.assert_idle()
+
+
+def test_a_turn_waits_for_another_session_and_keeps_its_history(server):
+    rng = random.Random(1)
+    other, own = open_session(server), open_session(server)
+    server.generate(random_prompt(rng, HELD), 1, -1, session_params=other)
+    turns = [server.generate(random_prompt(rng, 21), 5, -1, session_params=own)]
+    with ThreadPoolExecutor(1) as pool:
+        answer = pool.submit(next_turn, server, own, turns[-1], random_prompt(rng, 14), 50)
+        waited = not wait([answer], timeout=3).done
+        close_session(server, other)
+        turns.append(answer.result())
+    turns.append(next_turn(server, own, turns[-1], random_prompt(rng, 3), 5))
+    close_session(server, own)
+    assert waited and [len(turn.output) for turn in turns] == [5, 50, 5]
+    assert_matches(Reference(server.model), turns, FLOAT32)
     server.assert_idle()
