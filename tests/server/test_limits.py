@@ -83,11 +83,17 @@ class TestPoolSmallerThanContext:
         finally:
             scheduler.resume()
 
-    @pytest.mark.parametrize("ignore_eos", [True, False])
-    def test_output_that_outgrows_the_pool_ends_with_length(self, small_pool, rng, ignore_eos):
+    @pytest.mark.parametrize(
+        ("new_tokens", "ignore_eos"), [(None, True), (None, False), (2 * POOL, True)]
+    )
+    def test_output_that_outgrows_the_pool_ends_with_length(
+        self, small_pool, rng, new_tokens, ignore_eos
+    ):
         server, reference = small_pool
         prompt = random_prompt(rng, POOL - 3 * 16)
-        completion = Completion.parse(prompt, ask(server, prompt, None, 0, ignore_eos).json())
+        response = ask(server, prompt, new_tokens, 0, ignore_eos)
+        assert response.ok, response.text
+        completion = Completion.parse(prompt, response.json())
         assert completion.meta["finish_reason"]["type"] == "length"
         assert POOL - server.info["page_size"] - 2 <= len(completion.ids) <= POOL
         assert_matches(reference, [completion], FLOAT32)
