@@ -8,6 +8,7 @@ from support.checkpoints import write_checkpoint
 from support.host_cost import HostCost, scheduler_process
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
+from support.scenarios import END
 from support.server import Completion, Server, generate_body
 
 POOL = 192  # of a context of 2048
@@ -91,6 +92,8 @@ class TestPoolSmallerThanContext:
     ):
         server, reference = small_pool
         prompt = random_prompt(rng, POOL - 3 * 16)
+        while not ignore_eos and END in server.generate(prompt, None).output:
+            prompt = random_prompt(rng, len(prompt))
         response = ask(server, prompt, new_tokens, 0, ignore_eos)
         assert response.ok, response.text
         completion = Completion.parse(prompt, response.json())
