@@ -21,12 +21,16 @@ SETUPS = {
     "n1": (1, {"attention_bias": True}, "--page-size 16"),
     "n2": (2, {"tie_word_embeddings": True, **rope(LINEAR)}, "--page-size 8 --trust-remote-code"),
     "n4": (4, {"shards": 3, **rope(YARN)}, "--page-size 16"),
-    "n8": (8, {}, "--page-size 4 --schedule-policy lpm"),
+    "n8": (8, {}, "--page-size 4"),
     "n3-chunk-cache": (3, {}, "--disable-radix-cache --disable-overlap-schedule"),
+    "n2-mixed-chunks": (2, {}, "--enable-mixed-chunk --schedule-policy lpm"),
 }
 
 
-@pytest.fixture(scope="module", params=SETUPS)
+@pytest.fixture(
+    scope="module",
+    params=[*list(SETUPS)[:-1], pytest.param("n2-mixed-chunks", marks=pytest.mark.slow)],
+)
 def served(request, tmp_path_factory):
     streams, differences, flags = SETUPS[request.param]
     folder = tmp_path_factory.mktemp(request.param)
