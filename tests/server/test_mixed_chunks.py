@@ -8,7 +8,7 @@ from support import mixing, scenarios, soak
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Completion, Server, generate_body
+from support.server import Server
 
 POOL = 256
 
@@ -54,8 +54,7 @@ def test_no_second_prompt_is_chunked_into_the_rest_of_a_page(server):
         {"max_new_tokens": 6, "temperature": 0, "ignore_eos": prompt is prompts[-1]}
         for prompt in prompts
     ]
-    response = server.post("/generate", generate_body(prompts, 6, sampling_params=sampling))
-    completions = [Completion.parse(*pair) for pair in zip(prompts, response.json(), strict=True)]
+    completions = server.generate_batch(prompts, 6, sampling_params=sampling)
     assert [len(c.logprobs) for c in completions] == [len(c.ids) - 1 for c in completions]
     assert_matches(Reference(server.model), completions, FLOAT32)
     server.assert_idle()

@@ -17,6 +17,7 @@ from support.checkpoints import VOCAB_SIZE, table_name, write_checkpoint
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Completion, Server, generate_body, unused_models
+from support.sessions import close_session, open_session, turn
 
 SMALL = "--max-total-tokens 384 --chunked-prefill-size 32"
 FLAGS = (
@@ -148,18 +149,6 @@ def test_routes_of_another_kind_of_server(server, embedder):
     assert answer(embedder, "/encode", {"text": "a"})["embedding"]
 
 
-def open_session(server, **options):
-    return answer(server, "/open_session", {"capacity_of_str_len": 1000, **options})
-
-
-def turn(server, history, new_ids, **session):
-    """The prompt of the completion is all that the model should have seen."""
-    body = generate_body(new_ids, 5, -1, session_params=session)
-    completion = Completion.parse(history + new_ids, answer(server, "/generate", body))
-    assert completion.meta["prompt_tokens"] == len(completion.prompt)
-    return completion
-
-
 def test_a_session_branches(server, reference, rng):
     session = open_session(server)
     first = turn(server, [], random_prompt(rng, 41), id=session)
@@ -181,7 +170,7 @@ def test_a_session_branches(server, reference, rng):
     # The new ids would fit, but not on top of the history.
     too_long = generate_body(random_prompt(rng, server.longest_prompt), 1, session_params=after)
     assert_refused(server.post("/generate", too_long), "length")
-    answer(server, "/close_session", {"session_id": session})
+    close_session(server, session)
     closed = generate_body([1], 1, session_params=after)
     assert_refused(server.post("/generate", closed), "does not exist")
 
@@ -198,7 +187,7 @@ def test_a_streaming_session(server, reference, rng):
     server.generate(random_prompt(rng, 200), 1, 199)
     turns.append(turn(server, history, random_prompt(rng, 3), id=session))
     assert_matches(reference, turns, FLOAT32)
-    answer(server, "/close_session", {"session_id": session})
+    close_session(server, session)
 
 
 @pytest.mark.parametrize("mode", ["abort", "retract", "in_place"])

@@ -8,7 +8,8 @@ import pytest
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Completion, Server, generate_body
+from support.server import Server
+from support.sessions import close_session, open_session, turn
 
 POOL, HELD = 192, 120
 # Admission reserves 4,096 tokens of an output at most. This scales that down to the pool.
@@ -26,27 +27,11 @@ def server(request, tmp_path_factory):
         yield server
 
 
-def open_session(server):
-    """Returns the `session_params` of its turns."""
-    body = {"capacity_of_str_len": 1000, "streaming": True}
-    return {"id": server.post("/open_session", body).json()}
-
-
-def close_session(server, session):
-    assert server.post("/close_session", {"session_id": session["id"]}).ok
-
-
-def next_turn(server, session, last, text, new_tokens):
-    response = server.post("/generate", generate_body(text, new_tokens, -1, session_params=session))
-    assert response.ok, response.text
-    return Completion.parse(last.ids + text, response.json())
-
-
 @pytest.mark.parametrize(("length", "new_tokens"), [(100, 4), (40, 50)], ids=["prompt", "output"])
 def test_a_request_goes_on_once_the_session_closes(server, length, new_tokens):
     rng = random.Random(length)
-    session = open_session(server)
-    server.generate(random_prompt(rng, HELD), 1, -1, session_params=session)
+    session = open_session(server, streaming=True)
+    turn(server, [], random_prompt(rng, HELD), 1, id=session)
     with ThreadPoolExecutor(1) as pool:
         answer = pool.submit(server.generate, random_prompt(rng, length), new_tokens)
         waited = not wait([answer], timeout=3).done
@@ -58,9 +43,9 @@ def test_a_request_goes_on_once_the_session_closes(server, length, new_tokens):
 
 
 def test_a_later_turn_is_longer_than_a_chunk(server):
-    rng, session = random.Random(0), open_session(server)
-    first = server.generate(random_prompt(rng, 21), 5, -1, session_params=session)
-    second = next_turn(server, session, first, random_prompt(rng, 100), 5)
+    rng, session = random.Random(0), open_session(server, streaming=True)
+    first = turn(server, [], random_prompt(rng, 21), id=session)
+    second = turn(server, first.ids, random_prompt(rng, 100), id=session)
     close_session(server, session)
     assert second.meta["cached_tokens"] >= len(first.prompt)
     assert_matches(Reference(server.model), [first, second], FLOAT32)
@@ -69,16 +54,16 @@ def test_a_later_turn_is_longer_than_a_chunk(server):
 
 def test_a_turn_waits_for_another_session_and_keeps_its_history(server):
     rng = random.Random(1)
-    other, own = open_session(server), open_session(server)
-    server.generate(random_prompt(rng, HELD), 1, -1, session_params=other)
-    turns = [server.generate(random_prompt(rng, 21), 5, -1, session_params=own)]
+    other, own = (open_session(server, streaming=True) for _ in range(2))
+    turn(server, [], random_prompt(rng, HELD), 1, id=other)
+    turns = [turn(server, [], random_prompt(rng, 21), id=own)]
     with ThreadPoolExecutor(1) as pool:
-        answer = pool.submit(next_turn, server, own, turns[-1], random_prompt(rng, 14), 50)
+        answer = pool.submit(turn, server, turns[-1].ids, random_prompt(rng, 14), 50, id=own)
         waited = not wait([answer], timeout=3).done
         close_session(server, other)
         turns.append(answer.result())
-    turns.append(next_turn(server, own, turns[-1], random_prompt(rng, 3), 5))
+    turns.append(turn(server, turns[-1].ids, random_prompt(rng, 3), id=own))
     close_session(server, own)
-    assert waited and [len(turn.output) for turn in turns] == [5, 50, 5]
+    assert waited and [len(c.output) for c in turns] == [5, 50, 5]
     assert_matches(Reference(server.model), turns, FLOAT32)
     server.assert_idle()

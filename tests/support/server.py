@@ -159,9 +159,9 @@ class Server:
         assert response.ok, response.text
         return Completion.parse(prompt, response.json())
 
-    def generate_batch(self, prompts, new_tokens, score_from=0):
+    def generate_batch(self, prompts, new_tokens, score_from=0, **fields):
         """One HTTP request, so that the prompts reach the scheduler together."""
-        response = self.post("/generate", generate_body(prompts, new_tokens, score_from))
+        response = self.post("/generate", generate_body(prompts, new_tokens, score_from, **fields))
         assert response.ok, response.text
         return [Completion.parse(*pair) for pair in zip(prompts, response.json(), strict=True)]
 
