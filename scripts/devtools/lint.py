@@ -12,7 +12,7 @@ from pathlib import Path
 
 from devtools.project import PATCHES, ROOT
 from devtools.steps import say
-from scale_seq.stack import Stack
+from scale_seq.stack.series import Stack
 
 _SOURCE = ("scripts", "benchmarks")
 _CONFIG = str(ROOT / "pyproject.toml")

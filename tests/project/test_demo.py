@@ -7,8 +7,8 @@ import torch
 from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
-from scale_seq import demo
 from scale_seq.errors import ToolError
+from scale_seq.models import demo
 
 THETA = 100_000.0
 

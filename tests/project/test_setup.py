@@ -10,7 +10,7 @@ import pytest
 
 from devtools import project, serve, steps
 from devtools.project import REQUIREMENTS, ROOT, SetupError
-from scale_seq.stack import Stack
+from scale_seq.stack.series import Stack
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ import torch
 from safetensors.torch import save_file
 
 from scale_seq.errors import ToolError
-from scale_seq.model_config import read_model_config
-from scale_seq.tensors import check_tensors
+from scale_seq.models.model_config import read_model_config
+from scale_seq.models.tensors import check_tensors
 from support import scenarios, stock
 from support.checkpoints import make_config, make_tensors, table_name, write_files
 from support.loading import load, single_rank

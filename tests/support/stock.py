@@ -7,7 +7,7 @@ import re
 from pathlib import Path
 
 from scale_seq.git import blob_id
-from scale_seq.stack import Stack
+from scale_seq.stack.series import Stack
 from support.checkpoints import SHAPE, make_tensors, write_files
 from support.parity import random_prompt
 from support.server import Server, generate_body

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from scale_seq.stack import Stack
-from scale_seq.wheels import pinned_wheel
+from scale_seq.stack.series import Stack
+from scale_seq.stack.wheels import pinned_wheel
 from tool.helpers import commit_all, git, write_files
 from tool.miniature import Miniature
 

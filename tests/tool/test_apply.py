@@ -8,7 +8,7 @@ import shutil
 import pytest
 
 from scale_seq.git import blob_id
-from scale_seq.stack import Stack
+from scale_seq.stack.series import Stack
 from tool.helpers import append, commit_all, git, refusal, scale_seq, snapshot, write_files
 
 

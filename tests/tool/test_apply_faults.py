@@ -10,12 +10,12 @@ import zipfile
 import pytest
 
 from scale_seq import transaction
-from scale_seq.apply import apply
 from scale_seq.errors import ToolError
-from scale_seq.receipt import RECEIPT_FILE
-from scale_seq.stack import Stack
-from scale_seq.target import Target
-from scale_seq.wheels import unpinned_wheel
+from scale_seq.install.apply import apply
+from scale_seq.install.receipt import RECEIPT_FILE
+from scale_seq.install.target import Target
+from scale_seq.stack.series import Stack
+from scale_seq.stack.wheels import unpinned_wheel
 from tool.helpers import append, edit, refusal, scale_seq, snapshot, write_files
 
 SIGNAL_AT_A_RENAME = """

@@ -7,11 +7,11 @@ from dataclasses import replace
 
 import pytest
 
-from scale_seq import capacity
 from scale_seq.errors import ToolError
-from scale_seq.model_config import ModelConfig, read_model_config
-from scale_seq.stack import Stack
-from scale_seq.tensors import check_tensors
+from scale_seq.models import capacity
+from scale_seq.models.model_config import ModelConfig, read_model_config
+from scale_seq.models.tensors import check_tensors
+from scale_seq.stack.series import Stack
 from tool.helpers import scale_seq, write_files
 
 CONFIG = {

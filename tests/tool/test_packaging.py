@@ -8,9 +8,9 @@ import zipfile
 
 import pytest
 
-from scale_seq.stack import Stack
-from scale_seq.target import find_target
-from scale_seq.wheels import pinned_wheel
+from scale_seq.install.target import find_target
+from scale_seq.stack.series import Stack
+from scale_seq.stack.wheels import pinned_wheel
 from tool.helpers import ROOT, commit_all, environment, git
 
 pytestmark = pytest.mark.slow

@@ -4,8 +4,8 @@ import ast
 
 import pytest
 
-from scale_seq.calls import calls_still_fit
-from scale_seq.symbols import Symbol
+from scale_seq.rebase.calls import calls_still_fit
+from scale_seq.rebase.symbols import Symbol
 from tool.helpers import edit, git, refusal, snapshot
 from tool.miniature import UPSTREAM
 

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from scale_seq.git import Git
-from scale_seq.patch import PACKAGE_PREFIX
-from scale_seq.rebase import OLD_SERIES_REF, Verdict, rebase
-from scale_seq.stack import Stack
-from scale_seq.symbols import module_name
-from scale_seq.target import find_target
+from scale_seq.install.target import find_target
+from scale_seq.rebase.carry import OLD_SERIES_REF, Verdict, rebase
+from scale_seq.rebase.symbols import module_name
+from scale_seq.stack.patch import PACKAGE_PREFIX
+from scale_seq.stack.series import Stack
 from tool.helpers import environment, git
 
 pytestmark = pytest.mark.slow

@@ -2,10 +2,10 @@
 
 import pytest
 
-from scale_seq.footprint import CPU_IMPORT_PATCH, measure
 from scale_seq.git import blob_id
-from scale_seq.rehearsal import rehearse
-from scale_seq.stack import Stack
+from scale_seq.stack.footprint import CPU_IMPORT_PATCH, measure
+from scale_seq.stack.rehearsal import rehearse
+from scale_seq.stack.series import Stack
 from tool.helpers import ROOT, git, scale_seq
 
 STACK = Stack()

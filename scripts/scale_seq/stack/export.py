@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from scale_seq import transaction
-from scale_seq.checkout import BASE_REF, TRAILER, Checkout, fingerprint, name_in_release
 from scale_seq.errors import ToolError, name_some
-from scale_seq.patch import Patch
-from scale_seq.rehearsal import rehearse
-from scale_seq.stack import PACKAGED_PATCHES, RELEASES_FILE, Series, Stack
+from scale_seq.stack.checkout import BASE_REF, TRAILER, Checkout, fingerprint, name_in_release
+from scale_seq.stack.patch import Patch
+from scale_seq.stack.rehearsal import rehearse
+from scale_seq.stack.series import PACKAGED_PATCHES, RELEASES_FILE, Series, Stack
 
 _FORMAT_PATCH = (
     *("format-patch", "-1", "--stdout"),

@@ -5,13 +5,13 @@ from __future__ import annotations
 from functools import partial
 
 from scale_seq import transaction
-from scale_seq.commits import Repository
 from scale_seq.errors import ToolError, name_some
-from scale_seq.identify import patched_series, read_files, stock_series
-from scale_seq.receipt import NO_RECEIPT, DamagedReceipt, Receipt, read_receipt
-from scale_seq.rehearsal import Files, outcome, rehearse
-from scale_seq.stack import Stack
-from scale_seq.target import Target
+from scale_seq.install.commits import Repository
+from scale_seq.install.identify import patched_series, read_files, stock_series
+from scale_seq.install.receipt import NO_RECEIPT, DamagedReceipt, Receipt, read_receipt
+from scale_seq.install.target import Target
+from scale_seq.stack.rehearsal import Files, outcome, rehearse
+from scale_seq.stack.series import Stack
 
 
 def revert(stack: Stack, target: Target, *, force: bool = False) -> str:

@@ -10,7 +10,7 @@ from importlib.util import resolve_name
 
 from scale_seq.errors import ToolError
 from scale_seq.git import Git, GitError
-from scale_seq.patch import PACKAGE_PREFIX
+from scale_seq.stack.patch import PACKAGE_PREFIX
 from scale_seq.transaction import read_if_present
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef

@@ -19,7 +19,7 @@ from packaging.utils import InvalidWheelFilename, canonicalize_name, parse_wheel
 from packaging.version import InvalidVersion, Version
 
 from scale_seq.errors import ToolError
-from scale_seq.stack import Release
+from scale_seq.stack.series import Release
 
 LATEST = "latest"
 _KERNEL_PACKAGES = ("torch", "sglang-kernel", "sgl-fa3", "flashinfer-python", "transformers")

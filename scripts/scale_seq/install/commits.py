@@ -10,11 +10,11 @@ from pathlib import Path
 
 from scale_seq.errors import ToolError, name_some
 from scale_seq.git import TOOL_COMMITTER, TOOL_EMAIL, TOOL_NAME, Git, GitError
-from scale_seq.patch import Patch
-from scale_seq.receipt import Commits
-from scale_seq.rehearsal import Files
-from scale_seq.stack import Series
-from scale_seq.target import Target
+from scale_seq.install.receipt import Commits
+from scale_seq.install.target import Target
+from scale_seq.stack.patch import Patch
+from scale_seq.stack.rehearsal import Files
+from scale_seq.stack.series import Series
 
 
 class Repository:

@@ -11,8 +11,8 @@ from typing import Any
 
 from scale_seq.errors import ToolError
 from scale_seq.git import blob_id
-from scale_seq.patch import stays_inside
-from scale_seq.target import Target
+from scale_seq.install.target import Target
+from scale_seq.stack.patch import stays_inside
 
 RECEIPT_FILE = ".scale-seq/receipt.json"
 _IGNORE_FILE = ".scale-seq/.gitignore"

@@ -15,9 +15,9 @@ from pathlib import Path
 
 from scale_seq.errors import ToolError
 from scale_seq.git import TOOL_EMAIL, TOOL_NAME, Git, GitError
-from scale_seq.patch import COMMON, Patch, stays_inside
-from scale_seq.stack import Release, Series, Stack
-from scale_seq.wheels import pinned_wheel
+from scale_seq.stack.patch import COMMON, Patch, stays_inside
+from scale_seq.stack.series import Release, Series, Stack
+from scale_seq.stack.wheels import pinned_wheel
 
 BASE_REF = "refs/tags/upstream"
 BRANCH = "scale-seq"

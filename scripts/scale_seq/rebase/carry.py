@@ -8,8 +8,13 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from scale_seq import wheels
-from scale_seq.checkout import (
+from scale_seq.errors import ToolError
+from scale_seq.git import Git, GitError
+from scale_seq.rebase.drift import Finding, find_drift
+from scale_seq.rebase.moves import new_places
+from scale_seq.rebase.symbols import Revision
+from scale_seq.stack import wheels
+from scale_seq.stack.checkout import (
     BASE_REF,
     BRANCH,
     Checkout,
@@ -20,13 +25,8 @@ from scale_seq.checkout import (
     new_repository,
     unpack_built_files,
 )
-from scale_seq.drift import Finding, find_drift
-from scale_seq.errors import ToolError
-from scale_seq.git import Git, GitError
-from scale_seq.moves import new_places
-from scale_seq.patch import PACKAGE_PREFIX, Patch
-from scale_seq.stack import Stack
-from scale_seq.symbols import Revision
+from scale_seq.stack.patch import PACKAGE_PREFIX, Patch
+from scale_seq.stack.series import Stack
 
 OLD_BASE_REF = "refs/tags/old-upstream"
 OLD_SERIES_REF = "refs/tags/old-stack"

@@ -8,8 +8,8 @@ from pathlib import Path
 
 from scale_seq.errors import ToolError
 from scale_seq.git import Git, GitError
-from scale_seq.patch import PACKAGE_PREFIX
-from scale_seq.stack import Series
+from scale_seq.stack.patch import PACKAGE_PREFIX
+from scale_seq.stack.series import Series
 from scale_seq.transaction import read_if_present
 
 # Contents by path under the package. None stands for a file that does not exist.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import shlex
 from pathlib import Path
 
-from scale_seq.drift import Finding
-from scale_seq.rebase import RebaseReport, Verdict
+from scale_seq.rebase.carry import RebaseReport, Verdict
+from scale_seq.rebase.drift import Finding
 
 
 def as_text(report: RebaseReport, patches_folder: Path | None = None) -> str:

@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 
 from scale_seq.errors import ToolError
-from scale_seq.patch import Patch, stays_inside
+from scale_seq.stack.patch import Patch, stays_inside
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,8 +19,8 @@ else:
     import tomli as tomllib
 
 RELEASES_FILE = "releases.toml"
-PACKAGED_PATCHES = Path(__file__).resolve().parent / "patches"
-_SOURCE_PATCHES = Path(__file__).resolve().parent.parent.parent / "patches"
+PACKAGED_PATCHES = Path(__file__).resolve().parents[1] / "patches"
+_SOURCE_PATCHES = Path(__file__).resolve().parents[3] / "patches"
 DEFAULT_PATCHES = PACKAGED_PATCHES if PACKAGED_PATCHES.is_dir() else _SOURCE_PATCHES
 
 

@@ -7,12 +7,12 @@ from enum import Enum
 from typing import Any
 
 from scale_seq import transaction
-from scale_seq.footprint import measure
-from scale_seq.identify import patched_series, stock_series
-from scale_seq.receipt import read_receipt
-from scale_seq.revert import files_to_restore
-from scale_seq.stack import Stack
-from scale_seq.target import Target
+from scale_seq.install.identify import patched_series, stock_series
+from scale_seq.install.receipt import read_receipt
+from scale_seq.install.revert import files_to_restore
+from scale_seq.install.target import Target
+from scale_seq.stack.footprint import measure
+from scale_seq.stack.series import Stack
 
 _JSON_FORMAT = 1
 

@@ -10,9 +10,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import Enum
 
-from scale_seq.calls import calls_still_fit
-from scale_seq.patch import PACKAGE_PREFIX
-from scale_seq.symbols import (
+from scale_seq.rebase.calls import calls_still_fit
+from scale_seq.rebase.symbols import (
     Function,
     Import,
     Module,
@@ -23,6 +22,7 @@ from scale_seq.symbols import (
     module_name,
     parameters,
 )
+from scale_seq.stack.patch import PACKAGE_PREFIX
 
 
 class Use(Enum):

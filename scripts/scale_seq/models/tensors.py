@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from scale_seq.errors import ToolError, name_some
-from scale_seq.model_config import ModelConfig, Shapes, read_json_object
+from scale_seq.models.model_config import ModelConfig, Shapes, read_json_object
 
 _INDEX_FILE = "model.safetensors.index.json"
 _HEAD = "lm_head.weight"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from scale_seq.model_config import ModelConfig
+from scale_seq.models.model_config import ModelConfig
 
 GIB = 2**30
 _BYTES_PER_VALUE = 2  # bfloat16, for weights and for the KV cache.

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ast
 from itertools import takewhile
 
-from scale_seq.symbols import Symbol, parameters
+from scale_seq.rebase.symbols import Symbol, parameters
 
 
 def calls_still_fit(tree: ast.Module, before: Symbol, after: Symbol) -> bool:

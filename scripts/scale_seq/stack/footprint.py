@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from scale_seq.stack import Series
+from scale_seq.stack.series import Series
 
 CPU_IMPORT_PATCH = "cpu-imports.patch"
 

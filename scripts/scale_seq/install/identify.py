@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from scale_seq.errors import ToolError, name_some
 from scale_seq.git import blob_id
-from scale_seq.rehearsal import Files, with_lf
-from scale_seq.stack import Series, Stack
-from scale_seq.target import Target
+from scale_seq.install.target import Target
+from scale_seq.stack.rehearsal import Files, with_lf
+from scale_seq.stack.series import Series, Stack
 
 # The patch that the Hidden Decoding authors published keeps this in the scheduler; ours never does.
 _PUBLISHED_MARKER = ("srt/managers/schedule_batch.py", b"scale_seq_factor")

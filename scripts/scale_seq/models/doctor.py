@@ -13,14 +13,14 @@ from pathlib import Path
 
 from packaging.requirements import Requirement
 
-from scale_seq import capacity
 from scale_seq.errors import ToolError, name_some
-from scale_seq.gpu import Gpu, first_gpu
-from scale_seq.model_config import ModelConfig, read_model_config
-from scale_seq.stack import Release, Stack
-from scale_seq.status import State, read_status
-from scale_seq.target import Target, find_target
-from scale_seq.tensors import check_tensors
+from scale_seq.install.status import State, read_status
+from scale_seq.install.target import Target, find_target
+from scale_seq.models import capacity
+from scale_seq.models.gpu import Gpu, first_gpu
+from scale_seq.models.model_config import ModelConfig, read_model_config
+from scale_seq.models.tensors import check_tensors
+from scale_seq.stack.series import Release, Stack
 
 OK, WARN, FAIL = "ok", "warn", "FAIL"
 

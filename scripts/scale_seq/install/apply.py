@@ -5,15 +5,15 @@ from __future__ import annotations
 from functools import partial
 
 from scale_seq import transaction
-from scale_seq.commits import Repository
 from scale_seq.errors import ToolError
 from scale_seq.git import blob_id
-from scale_seq.identify import patched_series, read_files, stock_series
-from scale_seq.receipt import Receipt, read_receipt
-from scale_seq.rehearsal import outcome, rehearse
-from scale_seq.revert import files_to_restore
-from scale_seq.stack import Series, Stack
-from scale_seq.target import Target
+from scale_seq.install.commits import Repository
+from scale_seq.install.identify import patched_series, read_files, stock_series
+from scale_seq.install.receipt import Receipt, read_receipt
+from scale_seq.install.revert import files_to_restore
+from scale_seq.install.target import Target
+from scale_seq.stack.rehearsal import outcome, rehearse
+from scale_seq.stack.series import Series, Stack
 
 
 def apply(stack: Stack, target: Target, *, check: bool = False, commit: bool = False) -> str:

@@ -7,8 +7,8 @@ from collections import Counter
 from typing import NamedTuple
 
 from scale_seq.git import Git
-from scale_seq.patch import PACKAGE_PREFIX
-from scale_seq.symbols import Revision
+from scale_seq.rebase.symbols import Revision
+from scale_seq.stack.patch import PACKAGE_PREFIX
 
 _MIN_DISTINCTIVE_LINE_CHARS = 25
 _NEARBY_LINES = 30

@@ -1,0 +1,1 @@
+"""Putting the stack onto an sglang, and taking it off."""

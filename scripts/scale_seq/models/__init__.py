@@ -1,0 +1,1 @@
+"""Making, sizing and checking checkpoints."""

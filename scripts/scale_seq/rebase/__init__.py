@@ -1,0 +1,1 @@
+"""Carrying the stack to another release or a fork."""

@@ -1,0 +1,1 @@
+"""The patches/ folder, and the checkouts in which it is edited."""
