@@ -13,7 +13,7 @@ DEV = $(PYTHON) scripts/dev.py --sglang "$(SGLANG)"
 CPU_TESTS = pytest -n 2 --dist loadfile
 
 .DEFAULT_GOAL = help
-.PHONY: help serve test test-all test-gpu test-gpu-8b soak bench lint ci rebase lock
+.PHONY: help serve test test-short test-all test-gpu test-gpu-8b soak bench lint ci rebase adopt lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
@@ -26,6 +26,9 @@ serve: ## [MODEL=] [PORT=30000] Serve a model, by default the demo, on the GPU o
 
 test: ## Run the tests that need no GPU, but for the slow ones
 	@$(DEV) run cpu -- $(CPU_TESTS) -m "not slow and not gpu and not gpu_8b" $(ARGS)
+
+test-short: ## Run the short set on real servers: chunks, pages, reuse and retraction
+	@$(DEV) run cpu -- $(CPU_TESTS) -m short $(ARGS)
 
 test-all: ## Run all tests that need no GPU
 	@$(DEV) run cpu --slow -- $(CPU_TESTS) -m "not gpu and not gpu_8b" $(ARGS)
@@ -50,6 +53,9 @@ ci: ## Run what CI runs, on every release
 
 rebase: ## [ONTO=latest] [REPORT=rebase-report.md] Try the stack on another sglang release
 	@$(DEV) scale-seq -- rebase --onto "$(ONTO)" --markdown "$(REPORT)" $(ARGS)
+
+adopt: ## [ONTO=latest] [REPORT=rebase-report.md] Rebase, lock and test a release, then add it
+	@$(DEV) adopt -- --onto "$(ONTO)" --markdown "$(REPORT)" $(ARGS)
 
 lock: ## Resolve the exact pins under requirements/ again
 	@$(DEV) lock

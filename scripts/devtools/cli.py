@@ -7,10 +7,10 @@ import os
 import sys
 
 from devtools import project, serve
-from devtools.lock import lock_all
+from devtools.envs.lock import lock_all
+from devtools.envs.venvs import command_venv, server_venv
 from devtools.project import SetupError
 from devtools.steps import say
-from devtools.venvs import command_venv, server_venv
 
 
 def _run(options: argparse.Namespace, command: list[str]) -> None:
@@ -40,6 +40,12 @@ def _scale_seq(_options: argparse.Namespace, arguments: list[str]) -> None:
     os.execve(venv.bin / "scale-seq", ["scale-seq", *arguments], venv.environment())
 
 
+def _adopt(_options: argparse.Namespace, arguments: list[str]) -> None:
+    venv = command_venv()
+    python = venv.bin / "python"
+    os.execve(python, [str(python), "-m", "devtools.adopt", *arguments], venv.environment())
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description="What follows `--` is passed on.")
     parser.add_argument("--sglang", default="", help="default: that of patches/releases.toml")
@@ -56,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     launch.set_defaults(action=_serve)
 
     commands.add_parser("scale-seq", help="run scale-seq").set_defaults(action=_scale_seq)
+    commands.add_parser("adopt", help="adopt a release").set_defaults(action=_adopt)
     commands.add_parser("lock", help="resolve the pins").set_defaults(action=lambda *_: lock_all())
     listing = commands.add_parser("releases", help="list the supported releases")
     listing.set_defaults(action=lambda *_: print(*project.releases(), sep="\n"))

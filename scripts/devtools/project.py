@@ -19,6 +19,11 @@ class SetupError(Exception):
     """A fault for the user to mend. The message names the way out."""
 
 
+def shown(path: Path) -> Path:
+    """A path as a message gives it: from the clone's root, if it is in the clone."""
+    return path.relative_to(ROOT) if path.is_relative_to(ROOT) else path
+
+
 def _find_in_releases(pattern: str) -> list[str]:
     # This runs before anything is installed, and Python has no TOML reader before 3.11.
     return re.findall(pattern, (PATCHES / "releases.toml").read_text(), re.MULTILINE)
@@ -34,7 +39,7 @@ def choose_release(asked: str) -> str:
     if release not in releases():
         raise SetupError(
             f"SGLANG={release} has no series. Choose from {', '.join(releases())}, "
-            f"or carry the stack there with `make rebase ONTO={release}`."
+            f"or carry the stack there with `make adopt ONTO={release}`."
         )
     return release
 

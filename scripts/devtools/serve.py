@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from devtools import project
+from devtools.envs.venvs import Venv
 from devtools.project import MODELS, SetupError
 from devtools.steps import run, say
-from devtools.venvs import Venv
 
 DEMO_MODEL = MODELS / "demo"
 

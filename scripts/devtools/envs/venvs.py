@@ -7,15 +7,11 @@ import shutil
 import sys
 from pathlib import Path
 
-from devtools.project import PATCHES, REQUIREMENTS, ROOT, VENVS, SetupError
+from devtools.project import PATCHES, REQUIREMENTS, ROOT, VENVS, SetupError, shown
 from devtools.steps import digest, exclusive, once, run
 
 # What the pins and sglang's wheels allow. uv finds such a Python, or else fetches one.
 _PYTHONS = ">=3.11,<3.14"
-_COMPILE_SGLANG = (
-    "import compileall, sysconfig;"
-    "compileall.compile_dir(sysconfig.get_path('platlib') + '/sglang', quiet=2, workers=0)"
-)
 
 
 def ensure_uv() -> Path:
@@ -62,8 +58,9 @@ class Venv:
         once(self._stamp(step), inputs, title, action)
 
     def install_pins(self, pins: Path) -> None:
-        title = f"Installing {pins.relative_to(ROOT)} (minutes, the first time)"
-        self.install(pins.stem, digest(pins), title, "--no-deps", "--compile-bytecode", "-r", pins)
+        title = f"Installing {shown(pins)} (minutes, the first time)"
+        # No bytecode: Python writes it at the first import, and most modules never have one.
+        self.install(pins.stem, digest(pins), title, "--no-deps", "-r", pins)
 
     def install_project(self, requirement: str) -> None:
         # No --reinstall after an interruption: that would move the pinned packages that it needs.
@@ -74,16 +71,6 @@ class Venv:
             inputs,
             "Installing scale-seq",
             lambda _: run(self._uv, *command, "--reinstall-package", "sglang-scale-seq"),
-        )
-
-    def patch_sglang(self) -> None:
-        run(self.bin / "scale-seq", "apply", "--patches", PATCHES, self.folder)
-        inputs = digest(*sorted(file for file in PATCHES.rglob("*") if file.is_file()))
-        once(
-            self._stamp("compiled"),
-            inputs,
-            "Compiling sglang's bytecode",
-            lambda _: run(self.bin / "python", "-W", "ignore", "-c", _COMPILE_SGLANG),
         )
 
     def _stamp(self, step: str) -> Path:
@@ -99,17 +86,28 @@ def command_venv() -> Venv:
     return venv
 
 
-def server_venv(release: str, device: str, for_slow_tests: bool = False) -> Venv:
-    """That release of sglang with the stack applied, and what the tests need."""
-    pins = REQUIREMENTS / release / f"{device}.txt"
+def server_venv(
+    release: str,
+    device: str,
+    for_slow_tests: bool = False,
+    *,
+    locks: Path | None = None,
+    patches: Path = PATCHES,
+    wheel: Path | None = None,
+    name: str = "",
+) -> Venv:
+    """That release of sglang with the stack applied, and what the tests need.
+
+    The keywords are for a release on trial: its folder of locks, its stack, a local wheel, and
+    the environment's own name under .venvs/.
+    """
+    pins = (locks or REQUIREMENTS / release).resolve() / f"{device}.txt"
     if device == "cpu" and not pins.exists():
-        raise SetupError(
-            f"{pins.relative_to(ROOT)} is missing. Put that release's torch and transformers "
-            f"versions in requirements/{release}/cpu.in, then run `make lock`."
-        )
+        raise SetupError(f"{shown(pins)} is missing. `make adopt ONTO={release}` writes it.")
     # A copy, so that patching can never reach uv's cache through a hard link.
-    sglang = ("--only-binary=sglang", "--link-mode=copy", f"sglang=={release}")
-    venv = Venv(f"{release}-{device}")
+    source = wheel.resolve() if wheel else f"sglang=={release}"
+    sglang = ("--only-binary=sglang", "--link-mode=copy", source)
+    venv = Venv(name or f"{release}-{device}")
     with exclusive(venv.folder):
         venv.create()
         if pins.exists():
@@ -117,10 +115,18 @@ def server_venv(release: str, device: str, for_slow_tests: bool = False) -> Venv
             venv.install("sglang", release, f"Installing sglang {release}", "--no-deps", *sglang)
         else:
             title = f"Installing sglang {release} by its own pins, since it has no GPU lock here"
-            tools = ("--compile-bytecode", "-r", REQUIREMENTS / "dev.in")
-            venv.install("sglang", release, title, *sglang, *tools)
+            venv.install("sglang", release, title, *sglang, "-r", REQUIREMENTS / "dev.in")
         if for_slow_tests:
-            venv.install_pins(pins.with_name(f"{device}-slow.txt"))
+            _add_slow_tools(venv, pins)
         venv.install_project(".[demo]")
-        venv.patch_sglang()
+        run(venv.bin / "scale-seq", "apply", "--patches", patches.resolve(), venv.folder)
     return venv
+
+
+def _add_slow_tools(venv: Venv, pins: Path) -> None:
+    locked, loose = pins.with_name(f"{pins.stem}-slow.txt"), REQUIREMENTS / "slow.in"
+    if locked.exists():
+        venv.install_pins(locked)
+    else:
+        title = f"Installing {shown(loose)}, which this release has not locked"
+        venv.install("slow", digest(pins, loose), title, "-r", loose, "--constraints", pins)

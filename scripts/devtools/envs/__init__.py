@@ -1,0 +1,1 @@
+"""The environments under .venvs/, and the pins from which they are made."""
