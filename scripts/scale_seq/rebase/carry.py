@@ -19,7 +19,6 @@ from scale_seq.stack.checkout import (
     BRANCH,
     Checkout,
     commit_series,
-    fingerprints,
     import_wheel,
     name_in_release,
     new_repository,
@@ -104,7 +103,7 @@ def rebase(
             if not report.has_conflicts:
                 raise
         unpack_built_files(new_wheel, git.folder)
-        Checkout(git.folder, new, fingerprints(stack, series), old.version).save()
+        Checkout.of(git.folder, new, series, old.version).save()
     return report
 
 

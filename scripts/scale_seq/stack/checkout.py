@@ -15,7 +15,8 @@ from pathlib import Path
 
 from scale_seq.errors import ToolError
 from scale_seq.git import TOOL_EMAIL, TOOL_NAME, Git, GitError
-from scale_seq.stack.patch import COMMON, Patch, stays_inside
+from scale_seq.stack.patch import COMMON, CORE, FIXES, HOOKS, Patch, stays_inside
+from scale_seq.stack.release_patch import release_patch
 from scale_seq.stack.series import Release, Series, Stack
 from scale_seq.stack.wheels import pinned_wheel
 
@@ -41,6 +42,14 @@ class Checkout:
     @property
     def git(self) -> Git:
         return Git(self.folder)
+
+    @classmethod
+    def of(
+        cls, folder: Path, release: Release, series: Series, rebased_from: str | None = None
+    ) -> Checkout:
+        """The record of a new checkout, whose commits were made from `series`."""
+        known = {patch.name: fingerprint(patch.content) for patch in series.patches}
+        return cls(folder, release, known, rebased_from)
 
     @classmethod
     def open(cls, path: Path) -> Checkout:
@@ -98,7 +107,7 @@ def create_checkout(
         import_wheel(git, wheel, release.version, BASE_REF)
         commit_series(git, series, BASE_REF, release.version)
         unpack_built_files(wheel, git.folder)
-        Checkout(git.folder, release, fingerprints(stack, series)).save()
+        Checkout.of(git.folder, release, series).save()
     return series
 
 
@@ -106,15 +115,10 @@ def fingerprint(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def fingerprints(stack: Stack, series: Series) -> dict[str, str]:
-    names = [f"{series.version}/series", *(patch.name for patch in series.patches)]
-    return {name: fingerprint(stack.read(name)) for name in names}
-
-
 def name_in_release(name: str, version: str) -> str:
-    """Where a patch belongs in a release's series: common/, or that release's own folder."""
+    """A patch's name in a checkout of `version`: only one in a release's own folder changes."""
     folder, _, file = name.rpartition("/")
-    return f"{COMMON if folder == COMMON else version}/{file}"
+    return name if folder in (CORE, HOOKS, FIXES, COMMON) else f"{version}/{file}"
 
 
 @contextmanager
@@ -182,8 +186,11 @@ def commit_series(git: Git, series: Series, base: str, version: str) -> None:
 
 
 def _with_trailer(patch: Patch, version: str) -> bytes:
-    header = f"{patch.header.rstrip()}\n\nPatch-File: {name_in_release(patch.name, version)}\n\n"
-    return header.encode() + patch.diff
+    if patch.is_generated:
+        patch = release_patch(version)
+    mail_headers = patch.header.partition("\n\n")[0]
+    trailer = f"Patch-File: {name_in_release(patch.name, version)}"
+    return f"{mail_headers}\n\n{patch.body}\n\n{trailer}\n\n".encode() + patch.diff
 
 
 def _package_files(wheel: Path, built: bool) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:

@@ -97,7 +97,7 @@ def _read_commits(checkout: Checkout) -> Series:
     series = Series(checkout.release.version, tuple(patches))
     for patch in patches:
         upstream_files = [c.path for c in patch.changes if series.stock_blobs[c.path]]
-        if patch.is_common and upstream_files:
+        if patch.is_core and upstream_files:
             raise ToolError(
                 f"{patch.name} changes upstream's {name_some(upstream_files)}, so it cannot serve "
                 f"every release. Move that change to a patch under {series.version}/."
@@ -160,7 +160,7 @@ def _newer_common_patches(stack: Stack, checkout: Checkout, series: Series) -> l
     newer = {
         patch.name: Patch(patch.name, stack.read(patch.name))
         for patch in series.patches
-        if patch.is_common
+        if patch.is_core
         and checkout.known_files.get(patch.name) == fingerprint(patch.content)
         and (stack.root / patch.name).exists()
         and stack.read(patch.name) != patch.content
@@ -183,7 +183,7 @@ def _refuse_lost_updates(checkout: Checkout, overwritten: dict[str, bytes]) -> N
     changed_elsewhere = [
         name
         for name, content in overwritten.items()
-        if name != RELEASES_FILE and checkout.known_files.get(name) != fingerprint(content)
+        if name.endswith(".patch") and checkout.known_files.get(name) != fingerprint(content)
     ]
     if changed_elsewhere:
         raise ToolError(

@@ -33,9 +33,7 @@ def measure(series: Series) -> Footprint:
     changes = [(patch, change) for patch in series.patches for change in patch.changes]
     return Footprint(
         num_added_lines=sum(change.num_added_lines for _, change in changes),
-        num_common_lines=sum(
-            change.num_added_lines for patch, change in changes if patch.is_common
-        ),
+        num_common_lines=sum(change.num_added_lines for patch, change in changes if patch.is_core),
         num_upstream_lines=sum(
             change.num_added_lines + change.num_removed_lines
             for patch, change in changes

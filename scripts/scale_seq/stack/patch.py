@@ -11,10 +11,13 @@ from pathlib import PurePosixPath
 
 from scale_seq.errors import ToolError
 
-COMMON = "common"
+CORE, HOOKS, FIXES = "core", "hooks", "fixes"
+COMMON = "common"  # What core/ is called in a stack that has a series for each release only.
+RELEASE_PATCH = "release.patch"
 PACKAGE_PREFIX = "python/sglang/"
 
 _DIFF_START = re.compile(rb"^(?=diff --git )", re.MULTILINE)
+_DIFFSTAT_START = re.compile(r"^---$", re.MULTILINE)
 _FILE_HEADER = re.compile(
     rb"diff --git a/(?P<path>.+) b/(?P=path)\n(?:.* mode \d+\n)*"
     rb"index (?P<before>[0-9a-f]{40})\.\.(?P<after>[0-9a-f]{40})"
@@ -30,20 +33,31 @@ def stays_inside(path: str) -> bool:
 @dataclass(frozen=True)
 class FileChange:
     path: str  # Relative to the `sglang` package.
+    # The ids on the `index` line, which hold only on the release that the patch was written from.
     blob_before: str | None  # None when the patch adds the file.
     blob_after: str | None  # None when the patch deletes it.
+    num_hunks: int
     num_added_lines: int
     num_removed_lines: int
 
 
 @dataclass(frozen=True)
 class Patch:
-    name: str  # The path under patches/, such as `common/model.patch`.
+    name: str  # The path under patches/, such as `core/model.patch`.
     content: bytes  # With LF line ends.
 
     @property
-    def is_common(self) -> bool:
-        return self.name.startswith(f"{COMMON}/")
+    def folder(self) -> str:
+        return self.name.partition("/")[0]
+
+    @property
+    def is_core(self) -> bool:
+        return self.folder in (CORE, COMMON)
+
+    @property
+    def is_generated(self) -> bool:
+        """Whether this is a release's own release.patch."""
+        return self.folder not in (CORE, HOOKS, FIXES) and self.name.endswith(f"/{RELEASE_PATCH}")
 
     @property
     def header(self) -> str:
@@ -56,7 +70,13 @@ class Patch:
 
     @property
     def body(self) -> str:
-        return self.header.partition("\n\n")[2].strip()
+        return _DIFFSTAT_START.split(self.header, maxsplit=1)[0].partition("\n\n")[2].strip()
+
+    @property
+    def message(self) -> tuple[str, str]:
+        """The subject and the body, without the blank space that git drops from a commit."""
+        body = re.sub(r"[ \t]+$", "", self.body, flags=re.MULTILINE)
+        return self.field("Subject"), re.sub(r"\n{3,}", "\n\n", body)
 
     def field(self, name: str) -> str:
         """A mail header such as `Subject`, unfolded and decoded; empty if it is absent."""
@@ -103,6 +123,7 @@ class Patch:
             path=path.removeprefix(PACKAGE_PREFIX),
             blob_before=before if before.strip("0") else None,
             blob_after=after if after.strip("0") else None,
+            num_hunks=section.count(b"\n@@ "),
             num_added_lines=hunks.count(b"\n+"),
             num_removed_lines=hunks.count(b"\n-"),
         )

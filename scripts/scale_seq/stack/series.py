@@ -4,14 +4,19 @@ from __future__ import annotations
 
 import hashlib
 import posixpath
+import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from packaging.version import Version
+
 from scale_seq.errors import ToolError
-from scale_seq.stack.patch import Patch, stays_inside
+from scale_seq.stack.listing import Line, read_lines
+from scale_seq.stack.patch import CORE, RELEASE_PATCH, FileChange, Patch, stays_inside
+from scale_seq.stack.release_patch import release_patch
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -19,9 +24,13 @@ else:
     import tomli as tomllib
 
 RELEASES_FILE = "releases.toml"
+SERIES_FILE = "series"
+STOCK_FILE = "stock"
 PACKAGED_PATCHES = Path(__file__).resolve().parents[1] / "patches"
 _SOURCE_PATCHES = Path(__file__).resolve().parents[3] / "patches"
 DEFAULT_PATCHES = PACKAGED_PATCHES if PACKAGED_PATCHES.is_dir() else _SOURCE_PATCHES
+
+_STOCK_ROW = re.compile(rb"^(?:-|([0-9a-f]{40})) (?:-|([0-9a-f]{40})) (.+)$", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -41,10 +50,12 @@ class Release:
 
 @dataclass(frozen=True)
 class Series:
-    """A release's patches, in order."""
+    """A release's patches, in order. Paths are relative to the `sglang` package."""
 
     version: str
     patches: tuple[Patch, ...]
+    # The release's generated `stock` file. None where the `index` lines are this release's own.
+    stock_file: bytes | None = None
 
     @cached_property
     def digest(self) -> str:
@@ -52,13 +63,57 @@ class Series:
         return hashlib.sha256(b"".join(patch.content for patch in self.patches)).hexdigest()[:12]
 
     @cached_property
+    def paths(self) -> tuple[str, ...]:
+        return tuple(self._changes)
+
+    @cached_property
+    def added_paths(self) -> tuple[str, ...]:
+        """The files that the series creates."""
+        return tuple(p for p, changes in self._changes.items() if changes[0].blob_before is None)
+
+    @cached_property
+    def upstream_paths(self) -> tuple[str, ...]:
+        """The files of the stock release that the series changes."""
+        return tuple(path for path in self.paths if path not in self.added_paths)
+
+    @cached_property
+    def edited_paths(self) -> tuple[str, ...]:
+        """The files that no one patch gives in full. The `stock` file has their ids."""
+        return tuple(p for p, changes in self._changes.items() if changes[-1].blob_before)
+
+    @cached_property
     def stock_blobs(self) -> dict[str, str | None]:
         """Each touched file's git id in the stock release; None for a file that the series adds."""
-        return {c.path: c.blob_before for patch in reversed(self.patches) for c in patch.changes}
+        return {path: stock for path, (stock, _) in self._blobs.items()}
 
     @cached_property
     def patched_blobs(self) -> dict[str, str | None]:
-        return {c.path: c.blob_after for patch in self.patches for c in patch.changes}
+        """Each touched file's git id once the series is on the stock release."""
+        return {path: patched for path, (_, patched) in self._blobs.items()}
+
+    @cached_property
+    def _changes(self) -> dict[str, list[FileChange]]:
+        changes: dict[str, list[FileChange]] = {}
+        for patch in self.patches:
+            for change in patch.changes:
+                changes.setdefault(change.path, []).append(change)
+        return changes
+
+    @cached_property
+    def _blobs(self) -> dict[str, tuple[str | None, str | None]]:
+        blobs = {p: (c[0].blob_before, c[-1].blob_after) for p, c in self._changes.items()}
+        if self.stock_file is None:
+            return blobs
+        recorded = {
+            path.decode(): (stock.decode() or None, patched.decode() or None)
+            for stock, patched, path in _STOCK_ROW.findall(self.stock_file)
+        }
+        if recorded.keys() != set(self.edited_paths):
+            raise ToolError(
+                f"The stack's {self.version}/{STOCK_FILE} is missing or does not match its "
+                "patches. Run `scale-seq export --regenerate`."
+            )
+        return blobs | recorded
 
 
 class Stack:
@@ -70,7 +125,7 @@ class Stack:
             table = tomllib.loads(self.read(RELEASES_FILE).decode("utf-8-sig"))
             self.releases = {
                 version: Release(version, entry["wheel"], entry["sha256"], entry.get("kernels", ()))
-                for version, entry in table["releases"].items()
+                for version, entry in sorted(table["releases"].items(), key=lambda e: Version(e[0]))
             }
             self.default_version: str = table["default"]
         except (ValueError, KeyError, TypeError, AttributeError) as error:
@@ -101,22 +156,39 @@ class Stack:
             )
         return self.releases[version]
 
+    @cached_property
+    def has_one_series(self) -> bool:
+        """False for the layout of scale-seq 0.1.0: common/, and a series for each release."""
+        return (self.root / SERIES_FILE).is_file() or (self.root / CORE).is_dir()
+
+    @cached_property
+    def lines(self) -> list[Line]:
+        """Every line of patches/series."""
+        return read_lines(self.read(SERIES_FILE), self.root / SERIES_FILE)
+
     def patch_names(self, version: str) -> list[str]:
-        """The paths under patches/ that a release's series file lists."""
-        text = self.read(f"{version}/series").decode("utf-8-sig", errors="replace")
+        """The paths under patches/ of a release's patches, in order."""
+        if self.has_one_series:
+            listed = (line.name for line in self.lines if line.covers(version))
+            return [f"{version}/{RELEASE_PATCH}", *listed]
+        text = self.read(f"{version}/{SERIES_FILE}").decode("utf-8-sig", errors="replace")
         entries = (line.strip() for line in text.splitlines())
         names = [posixpath.normpath(f"{version}/{entry}") for entry in entries if entry]
         for name in names:
             if not stays_inside(name) or names.count(name) > 1:
                 raise ToolError(
-                    f"{self.root / version / 'series'} lists {name} twice or from outside the "
+                    f"{self.root / version / SERIES_FILE} lists {name} twice or from outside the "
                     "stack. List each patch once, relative to that file's folder."
                 )
         return names
 
     def series(self, version: str) -> Series:
         names = self.patch_names(version)
-        return Series(version, tuple(Patch(name, self.read(name)) for name in names))
+        if not self.has_one_series:
+            return Series(version, tuple(Patch(name, self.read(name)) for name in names))
+        patches = (release_patch(version), *(Patch(name, self.read(name)) for name in names[1:]))
+        stock = f"{version}/{STOCK_FILE}"
+        return Series(version, patches, self.read(stock) if (self.root / stock).exists() else b"")
 
     def all_series(self) -> list[Series]:
         return [self.series(version) for version in self.releases]

@@ -1,0 +1,146 @@
+"""The whole stack in memory, to be changed and then written as files."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from packaging.version import Version
+
+from scale_seq.stack.listing import PATCH_NAME, Line, range_of, selected
+from scale_seq.stack.patch import COMMON, CORE, FIXES, HOOKS, Patch
+from scale_seq.stack.release_patch import release_patch
+from scale_seq.stack.series import RELEASES_FILE, SERIES_FILE, Release, Series, Stack
+
+
+@dataclass(eq=False)
+class Entry:
+    """A line of patches/series with its patch. A comment has no name and no releases."""
+
+    name: str
+    content: bytes
+    releases: set[str]
+    line: Line = field(default_factory=lambda: Line(""))
+
+    @property
+    def patch(self) -> Patch:
+        return Patch(self.name, self.content)
+
+
+class Draft:
+    """A patch and its variants, `name-<first release>.patch`, are one family."""
+
+    def __init__(self, stack: Stack) -> None:
+        self.stack = stack
+        self.releases = dict(stack.releases)
+        self.entries: list[Entry] = []
+        self.stored_names: set[str] = set()
+        self._releases_file = stack.read(RELEASES_FILE)
+        if stack.has_one_series:
+            for line in stack.lines:
+                content = stack.read(line.name) if line.name else b""
+                releases = {version for version in self.releases if line.covers(version)}
+                self.entries.append(Entry(line.name, content, releases, line))
+            self.stored_names = {line.name for line in stack.lines if line.name}
+        else:
+            self._merge_separate_series()
+
+    def series(self, version: str) -> Series:
+        listed = (entry.patch for entry in self.entries if version in entry.releases)
+        return Series(version, (release_patch(version), *listed))
+
+    def family(self, name: str) -> str:
+        stem, _, suffix = name.removesuffix(".patch").rpartition("-")
+        return f"{stem}.patch" if suffix in self.releases and not name.startswith(CORE) else name
+
+    def variants(self, family: str) -> list[Entry]:
+        return [entry for entry in self.entries if self.family(entry.name) == family]
+
+    def held(self, family: str, version: str) -> Entry | None:
+        """The variant that a release gets."""
+        return next((e for e in self.variants(family) if version in e.releases), None)
+
+    def filed_name(self, name: str) -> str:
+        """Where a patch goes that names common/, a release's folder, or no folder."""
+        folder, _, file = name.rpartition("/")
+        if PATCH_NAME.fullmatch(name) or folder not in ("", COMMON, *self.releases):
+            return name
+        if folder == COMMON:
+            return f"{CORE}/{file}"
+        is_fix = file.startswith("cpu-") or self.variants(self.family(f"{FIXES}/{file}"))
+        is_hook = self.variants(self.family(f"{HOOKS}/{file}"))
+        return f"{FIXES if is_fix and not is_hook else HOOKS}/{file}"
+
+    def name_as_variant(self, entry: Entry) -> None:
+        """Name the entry after its first release. One that has outlived that name gives it up."""
+        stem = self.family(entry.name).removesuffix(".patch")
+        entry.name = f"{stem}-{min(entry.releases, key=Version)}.patch"
+        for other in self.entries:
+            if other is not entry and other.name == entry.name and other.releases:
+                self.name_as_variant(other)
+
+    def assign(self, entry: Entry, versions: Iterable[str]) -> None:
+        """Give these releases this variant, in place of the one that they have."""
+        versions = set(versions)
+        for other in self.variants(self.family(entry.name)):
+            if other is not entry:
+                self.withdraw(other, versions)
+        entry.releases |= versions
+
+    def withdraw(self, entry: Entry, versions: Iterable[str]) -> None:
+        """Take a patch from these releases, and from the stack if they were its last."""
+        left = entry.releases.difference(versions)
+        if entry.releases and not left:
+            self.entries.remove(entry)
+        entry.releases = left
+
+    def add_release(self, release: Release, like: str | None) -> None:
+        """Support one more release, which starts with the patches of the release `like`."""
+        version = release.version
+        for entry in self.entries:
+            if like in entry.releases if like in self.releases else entry.line.covers(version):
+                entry.releases.add(version)
+        later = "|".join(re.escape(v) for v in self.releases if Version(v) > Version(version))
+        text = self._releases_file.decode()
+        found = re.search(rf'^(#.*\n)*\[releases\."({later})"\]', text, re.MULTILINE)
+        start = found.start() if found else len(text)
+        parts = (text[:start].rstrip() + "\n", release.as_toml(), text[start:])
+        self._releases_file = "\n".join(filter(None, parts)).encode()
+        self.releases[version] = release
+
+    def source_files(self) -> dict[str, bytes | None]:
+        """What each file that is not generated should hold; None for one to delete."""
+        listing = "".join(f"{self.line_of(entry).text}\n" for entry in self.entries)
+        return {
+            **dict.fromkeys(sorted(self.stored_names)),
+            **{entry.name: entry.content for entry in self.entries if entry.name},
+            SERIES_FILE: listing.encode(),
+            RELEASES_FILE: self._releases_file,
+        }
+
+    def line_of(self, entry: Entry) -> Line:
+        """A range stays as it was written for as long as it selects the right releases."""
+        specifiers = entry.line.specifiers
+        covered = selected(specifiers, self.releases)
+        if entry.releases and covered != entry.releases:
+            specifiers = range_of(entry.releases, self.releases)
+        elif entry.name and not entry.releases:  # Written ahead, for releases still to come.
+            specifiers = ",".join([specifiers, *(f"!={version}" for version in sorted(covered))])
+        return entry.line.changed_to(entry.name, specifiers)
+
+    def _merge_separate_series(self) -> None:
+        merged: dict[str, Entry] = {}
+        for series in self.stack.all_series():
+            place = len(self.entries)
+            for patch in reversed(series.patches):
+                if patch.name not in merged:
+                    file = patch.name.rpartition("/")[2]
+                    name = self.filed_name(f"{COMMON}/{file}" if patch.is_core else file)
+                    merged[patch.name] = entry = Entry(name, patch.content, {series.version})
+                    if self.variants(name):
+                        self.name_as_variant(entry)
+                    self.entries.insert(place, entry)
+                merged[patch.name].releases.add(series.version)
+                place = self.entries.index(merged[patch.name])
+        self.stored_names = set(merged)
