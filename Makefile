@@ -55,7 +55,7 @@ rebase: ## [ONTO=latest] [REPORT=rebase-report.md] Try the stack on another sgla
 	@$(DEV) scale-seq -- rebase --onto "$(ONTO)" --markdown "$(REPORT)" $(ARGS)
 
 adopt: ## [ONTO=latest] [REPORT=rebase-report.md] Rebase, lock and test a release, then add it
-	@$(DEV) adopt -- --onto "$(ONTO)" --markdown "$(REPORT)" $(ARGS)
+	@$(DEV) adopt -- --onto "$(ONTO)" --report "$(REPORT)" $(ARGS)
 
 lock: ## Resolve the exact pins under requirements/ again
 	@$(DEV) lock

@@ -2,11 +2,11 @@ import os
 
 import pytest
 
+from devtools.launch.local import CPU_ENGINE, LOOPBACK
+
 # Set before anything imports sglang, for the tests that use it in-process.
-os.environ.setdefault("SGLANG_HOST_IP", "127.0.0.1")
-os.environ.setdefault("HOST_IP", "127.0.0.1")
-os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-os.environ.setdefault("OMP_NUM_THREADS", "1")
+for name, value in {**LOOPBACK, "OMP_NUM_THREADS": "1"}.items():
+    os.environ.setdefault(name, value)
 
 pytest.register_assert_rewrite("support")
 
@@ -15,4 +15,13 @@ def pytest_configure(config):
     """Without the GPU tests, the sglang that tests import is the CPU one, kernels included."""
     wanted = config.option.markexpr.replace("not gpu_8b", "").replace("not gpu", "")
     if "gpu" not in wanted:
-        os.environ.update(SGLANG_USE_CPU_ENGINE="1", TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+        os.environ.update(CPU_ENGINE)
+
+
+@pytest.fixture(scope="module")
+def pair_servers(tmp_path_factory):
+    """Starts prefill and decode servers in a private network, and stops them after the module."""
+    from support.pairs import PairServers  # it imports torch, which most modules can do without
+
+    with PairServers(tmp_path_factory.mktemp("pair")) as servers:
+        yield servers

@@ -1,14 +1,13 @@
 """KV that mooncake moves from a prefill to a decode server gives the reference's answers."""
 
-import contextlib
 import random
 from types import SimpleNamespace
 
 import pytest
 
-from support import pairs
 from support.checkpoints import write_checkpoint
 from support.launching import H100_MB, resolve
+from support.pairs import Pair
 from support.parallel import cpu_ranks
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
@@ -89,60 +88,43 @@ def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, di
     assert hasattr(peer, "mismatch") == refused
 
 
-@pytest.mark.slow
-def test_transfers_in_a_private_network(tmp_path):
-    pairs.run_isolated(f"{__file__}::TestTransfers", "slow", tmp_path)
+@pytest.fixture(scope="module")
+def pair(pair_servers, model):
+    flags, env = f"{FLAGS} --tp-size 2", cpu_ranks(2)
+    prefill = pair_servers.prefill(model, flags, env=env)
+    return Pair(prefill, pair_servers.decode(model, flags, env=env))
 
 
 @pytest.mark.slow
-class TestTransfers:
-    __test__ = pairs.ISOLATED
+def test_matches_the_reference(pair, model):
+    pair.check(Reference(model), FLOAT32)
 
-    @pytest.fixture(scope="class")
-    @classmethod
-    def servers(cls, model, tmp_path_factory):
-        """Prefill and decode at TP=2, and a decode server at TP=1."""
-        folder = tmp_path_factory.mktemp("pair")
-        with contextlib.ExitStack() as stack:
-            servers = []
-            for start, size in (
-                (pairs.start_prefill, 2),
-                (pairs.start_decode, 2),
-                (pairs.start_decode, 1),
-            ):
-                servers.append(
-                    start(model, folder, f"{FLAGS} --tp-size {size}", env=cpu_ranks(size))
-                )
-                stack.callback(servers[-1].stop)
-            yield servers
 
-    @pytest.fixture
-    def pair(self, servers):
-        return pairs.Pair(*servers[:2])
+@pytest.mark.slow
+def test_longest_prompt_is_served_and_the_next_refused(pair, model):
+    """A decode server also needs its reserved tokens, or the request would wait for ever."""
+    prompt = random_prompt(random.Random(1), pair.decode.longest_prompt)
+    assert POOL - 2 * RESERVED < len(prompt) <= POOL - RESERVED
+    assert_matches(Reference(model), [pair.generate(prompt, 2)], FLOAT32)
+    assert pair.decode.post("/generate", pair.body([*prompt, 0], 2)).status_code == 400
 
-    def test_matches_the_reference(self, pair, model):
-        pair.check(Reference(model), FLOAT32)
 
-    def test_longest_prompt_is_served_and_the_next_refused(self, pair, model):
-        """A decode server also needs its reserved tokens, or the request would wait for ever."""
-        prompt = random_prompt(random.Random(1), pair.decode.longest_prompt)
-        assert POOL - 2 * RESERVED < len(prompt) <= POOL - RESERVED
-        assert_matches(Reference(model), [pair.generate(prompt, 2)], FLOAT32)
-        assert pair.decode.post("/generate", pair.body([*prompt, 0], 2)).status_code == 400
+@pytest.mark.slow
+def test_unequal_tp_fails_the_request_and_not_the_server(pair_servers, pair, model):
+    unequal = Pair(pair.prefill, pair_servers.decode(model, FLAGS, env=cpu_ranks(1)))
+    for _ in range(2):
+        response = unequal.decode.post("/generate", unequal.body([1, 2, 3], 4))
+        assert not response.ok
+        assert "prefill server has TP=2" in response.text
+        assert "decode server has TP=1" in response.text
+    unequal.decode.assert_idle()
 
-    def test_unequal_tp_fails_the_request_and_not_the_server(self, servers):
-        pair = pairs.Pair(servers[0], servers[2])
-        for _ in range(2):
-            response = pair.decode.post("/generate", pair.body([1, 2, 3], 4))
-            assert not response.ok
-            assert "prefill server has TP=2" in response.text
-            assert "decode server has TP=1" in response.text
-        pair.decode.assert_idle()
 
-    def test_retraction(self, pair, model):
-        """The decode server parks a retracted request's slots in host memory."""
-        rng = random.Random(2)
-        completions = pair.generate_at_once([random_prompt(rng, 20 + i) for i in range(8)], 60)
-        assert any(completion.meta["num_retractions"] for completion in completions)
-        assert_matches(Reference(model), completions, FLOAT32)
-        pair.decode.assert_idle()
+@pytest.mark.slow
+def test_retraction(pair, model):
+    """The decode server parks a retracted request's slots in host memory."""
+    rng = random.Random(2)
+    completions = pair.generate_at_once([random_prompt(rng, 20 + i) for i in range(8)], 60)
+    assert any(completion.meta["num_retractions"] for completion in completions)
+    assert_matches(Reference(model), completions, FLOAT32)
+    pair.decode.assert_idle()

@@ -1,32 +1,25 @@
 """A prefill and a decode server, paired as sglang's router pairs them.
 
-Mooncake listens on every interface and lets any peer write to the KV pool, so these tests run in
-a network namespace that has only loopback. Run as a module, this file is pytest in there.
+Mooncake listens on every interface and lets any peer write to the KV pool, so these servers run in
+a network namespace that has only loopback. Tests start them through the `pair_servers` fixture.
 """
 
-import fcntl
+import contextlib
 import importlib.util
-import os
 import random
 import shutil
-import socket
-import struct
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
+from support.network import UNSHARE, PrivateNetwork
 from support.parity import assert_matches, random_prompt
-from support.server import Completion, Server, free_port, generate_body
-
-ISOLATED = "SCALE_SEQ_TEST_ISOLATED" in os.environ
-_UNSHARE = ["unshare", "--map-root-user", "--net"]
+from support.server import HOST, Completion, Server, free_port, generate_body
 
 
-def run_isolated(file, marker, folder):
-    """Run the tests that `file` defines when ISOLATED."""
+def _skip_unless_possible():
     if not importlib.util.find_spec("mooncake"):
         pytest.skip("mooncake-transfer-engine is not installed")
     engine = subprocess.run(
@@ -37,31 +30,39 @@ def run_isolated(file, marker, folder):
     )
     if "libibverbs" in engine.stderr:
         pytest.skip("mooncake needs libibverbs, even over TCP: install libibverbs1")
-    if not shutil.which("unshare") or subprocess.call([*_UNSHARE, "true"]):
+    if not all(map(shutil.which, ("unshare", "nsenter"))) or subprocess.call([*UNSHARE, "true"]):
         pytest.skip("this host allows no network namespace, and mooncake listens on all interfaces")
-    path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
-    environment = os.environ | {"SCALE_SEQ_TEST_ISOLATED": "1", "PYTHONPATH": os.pathsep.join(path)}
-    options = ["-m", marker, "-v", "--tb=short", "-p", "no:cacheprovider", f"--basetemp={folder}"]
-    command = [*_UNSHARE, sys.executable, "-m", "support.pairs", file, *options]
-    assert subprocess.call(command, env=environment) == 0, "see the captured output"
 
 
-def start_prefill(model, folder, flags, **options):
-    port = free_port()
-    flags += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
-    flags += " --disaggregation-transfer-backend mooncake_tcp"
-    if options.get("device", "cpu") == "cpu":
-        flags += " --disable-overlap-schedule"
-    server = Server(model, folder, flags, **options)
-    server.bootstrap_port = port
-    return server
+class PairServers(contextlib.ExitStack):
+    """Servers that can reach only each other. They start at once, and `Pair` waits for them."""
 
+    def __init__(self, folder):
+        super().__init__()
+        _skip_unless_possible()
+        self._folder, self._network = folder, PrivateNetwork()
+        self.callback(self._network.close)
 
-def start_decode(model, folder, flags, env=None, **options):
-    """It names the same backend and transport in the other way."""
-    flags += " --disaggregation-mode decode --disaggregation-transfer-backend mooncake"
-    env = {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1", **(env or {})}
-    return Server(model, folder, flags, env=env, **options)
+    def prefill(self, model, flags, **options):
+        port = free_port()
+        flags += f" --disaggregation-mode prefill --disaggregation-bootstrap-port {port}"
+        flags += " --disaggregation-transfer-backend mooncake_tcp"
+        if options.get("device", "cpu") == "cpu":
+            flags += " --disable-overlap-schedule"
+        server = self._start(model, flags, **options)
+        server.bootstrap_port = port
+        return server
+
+    def decode(self, model, flags, env=None, **options):
+        """It names the same backend and transport in the other way."""
+        flags += " --disaggregation-mode decode --disaggregation-transfer-backend mooncake"
+        env = {"MOONCAKE_PROTOCOL": "tcp", "MC_FORCE_TCP": "1", **(env or {})}
+        return self._start(model, flags, env=env, **options)
+
+    def _start(self, model, flags, **options):
+        server = Server(model, self._folder, flags, network=self._network, **options)
+        self.callback(server.stop)
+        return server
 
 
 class Pair:
@@ -73,7 +74,7 @@ class Pair:
             prompt,
             new_tokens,
             score_from,
-            bootstrap_host="127.0.0.1",
+            bootstrap_host=HOST,
             bootstrap_port=self.prefill.bootstrap_port,
             bootstrap_room=random.getrandbits(62),
         )
@@ -111,14 +112,3 @@ class Pair:
         assert self.decode.metric("realtime_tokens_total", 'mode="prefill_compute"') == 0
         self.prefill.assert_idle()
         self.decode.assert_idle()
-
-
-def _bring_up_loopback():
-    set_flags, up = 0x8914, 0x1  # SIOCSIFFLAGS, IFF_UP
-    with socket.socket() as control:
-        fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up))
-
-
-if __name__ == "__main__":
-    _bring_up_loopback()
-    sys.exit(pytest.main(sys.argv[1:]))

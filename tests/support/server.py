@@ -5,9 +5,6 @@ import functools
 import importlib.util
 import os
 import re
-import signal
-import socket
-import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,18 +13,15 @@ from pathlib import Path
 
 import requests
 
+from devtools.launch.local import CPU_ENGINE, HOST, LOOPBACK, free_port, meeting_in
+from devtools.launch.process import LoggedProcess
+
 START_SECONDS = 420
 REQUEST_SECONDS = 240
 # Run as text, so that this folder's modules do not shadow any of the server's.
 QUICK_LAUNCH = ["-c", (Path(__file__).parent / "quick_launch.py").read_text()]
-LOOPBACK = {"SGLANG_HOST_IP": "127.0.0.1", "HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 # Newer releases update weights and profile only for whoever has the server's key.
 ADMIN = {"SGLANG_ADMIN_API_KEY": "test-key"}
-CPU_ENGINE = {
-    "SGLANG_USE_CPU_ENGINE": "1",
-    "TRITON_INTERPRET": "1",  # the paged allocator
-    "CUDA_VISIBLE_DEVICES": "",
-}
 
 
 @functools.cache
@@ -36,16 +30,6 @@ def unused_models():
     folder = Path(importlib.util.find_spec("sglang").origin).parent / "srt/models"
     kept = {"qwen3_scale_seq", "qwen3", "llama"}
     return ",".join(sorted({file.stem for file in folder.glob("*.py")} - kept))
-
-
-def free_port():
-    """A port that no one holds, below the range from which the kernel hands them out."""
-    for _ in range(200):
-        port = 10000 + int.from_bytes(os.urandom(2), "big") % 20000
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
-    raise RuntimeError("no free port on loopback")
 
 
 @dataclass
@@ -86,35 +70,34 @@ def generate_body(prompt, new_tokens, score_from=0, **fields):
 class Server:
     """Starts at once. `wait` returns when it serves, so that several can start side by side."""
 
-    def __init__(self, model, work_dir, flags="", *, device="cpu", env=None, quick=True):
+    def __init__(
+        self, model, work_dir, flags="", *, device="cpu", env=None, quick=True, network=None
+    ):
         self.model, self.device, self.port = Path(model), device, free_port()
-        self.url = f"http://127.0.0.1:{self.port}"
+        self.url = f"http://{HOST}:{self.port}"
         key = (env or {}).get("SGLANG_ADMIN_API_KEY")
         self.headers = {"Authorization": f"Bearer {key}"} if key else {}
         work_dir = Path(work_dir)
         work_dir.mkdir(parents=True, exist_ok=True)
         self.log_file = work_dir / f"server-{self.port}.log"
-        environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1", "PYTHONUNBUFFERED": "1"}
+        environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         environment["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
-        if "--dp-size" not in flags:  # no race for a port between servers
-            rendezvous = f"file://{work_dir}/rendezvous-{self.port}"
-            environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = rendezvous
-        usual = f"--host 127.0.0.1 --port {self.port} --enable-metrics --skip-server-warmup"
+        if "--dp-size" not in flags:
+            environment |= meeting_in(work_dir / f"rendezvous-{self.port}")
+        usual = f"--host {HOST} --port {self.port} --enable-metrics --skip-server-warmup"
         usual += " --sleep-on-idle"  # or each waiting server would keep a core busy
         if device == "cpu":
             environment |= CPU_ENGINE
             usual += " --device cpu --max-total-tokens 4096"
         program = QUICK_LAUNCH if quick and device == "cpu" else ["-m", "sglang.launch_server"]
         command = [sys.executable, *program, "--model-path", str(model)]
-        with self.log_file.open("w") as log:
-            self.process = subprocess.Popen(
-                [*command, *usual.split(), *flags.split()],
-                env=environment | dict(env or {}),
-                stdout=log,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-            )
+        command += [*usual.split(), *flags.split()]
+        if network:
+            network.open_door((HOST, self.port))
+            command = [*network.enter, *command]
+        self._launched = LoggedProcess(command, environment | dict(env or {}), self.log_file)
+        self.process = self._launched.popen
 
     def __enter__(self):
         try:
@@ -128,7 +111,7 @@ class Server:
 
     @property
     def log(self):
-        return self.log_file.read_text(errors="replace")
+        return self._launched.output()
 
     def wait(self):
         deadline = time.monotonic() + START_SECONDS
@@ -140,9 +123,7 @@ class Server:
         raise RuntimeError(f"the server is not up:\n{self.log[-5000:]}")
 
     def stop(self):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(self.process.pid, signal.SIGKILL)
-        self.process.wait()
+        self._launched.kill()
 
     def get(self, route):
         return requests.get(self.url + route, headers=self.headers, timeout=REQUEST_SECONDS)
