@@ -1,11 +1,12 @@
 """A tiny stand-in for sglang and a stack on it, for tests that need upstream to change on cue."""
 
 import hashlib
+import shutil
 import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tool.helpers import commit_all, edit, scale_seq, write_files
+from tool.helpers import append, commit_all, edit, git, scale_seq, write_files
 
 UPSTREAM = {
     "__init__.py": "",
@@ -38,6 +39,22 @@ class Wide(Backend):
 def message(subject, trailer=None):
     text = f"{subject}\n\nWhy: the test needs it.\n\nDrop when: the test is gone."
     return f"{text}\n\nPatch-File: {trailer}" if trailer else text
+
+
+def pin(wheel, version):
+    digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
+    return f'[releases."{version}"]\nwheel = "{wheel.name}"\nsha256 = "{digest}"\n'
+
+
+def fold_into(checkout, topic):
+    """Make the checkout's edits part of the commit whose subject starts with `topic`."""
+    git(checkout, "commit", "--all", "--fixup", f"HEAD^{{/^{topic}}}")
+    git(checkout, "rebase", "--interactive", "--autosquash", "upstream")
+
+
+def drop(checkout, topic):
+    commit = git(checkout, "rev-parse", f"HEAD^{{/^{topic}}}")
+    git(checkout, "rebase", "--onto", f"{commit}^", commit)
 
 
 @dataclass
@@ -92,16 +109,31 @@ class Miniature:
             archive.extractall(site)
         return site / "sglang"
 
+    def support(self, changes_by_version):
+        """Add releases by hand, with whatever patches their ranges give them."""
+        for version, changes in changes_by_version.items():
+            append(self.patches / "releases.toml", pin(self.publish(version, changes), version))
+            shutil.copy(next(self.root.glob(f"index/sglang-{version}-*")), self.root / "cache")
+        self.run("export", "--regenerate")
+
+    def listing(self):
+        return (self.patches / "series").read_text().splitlines()
+
+    def applied(self, version, path):
+        """A file of that release after `scale-seq apply`."""
+        shutil.rmtree(self.root / f"site-{version}", ignore_errors=True)
+        package = self.install(version)
+        self.run("apply", package)
+        return (package / path).read_text()
+
     def build(self):
-        """Release 1.0, with a common patch and two hooks made the way a maintainer makes them."""
-        wheel = self.publish("1.0")
-        digest = hashlib.sha256(wheel.read_bytes()).hexdigest()
-        pin = f'default = "1.0"\n[releases."1.0"]\nwheel = "{wheel.name}"\nsha256 = "{digest}"\n'
-        write_files(self.patches, {"releases.toml": pin, "1.0/series": ""})
+        """Release 1.0, with a core patch and two hooks made the way a maintainer makes them."""
+        releases = 'default = "1.0"\n' + pin(self.publish("1.0"), "1.0")
+        write_files(self.patches, {"releases.toml": releases, "series": ""})
         self.run("checkout", "work")
         srt = self.work / "python/sglang/srt"
         write_files(srt, {"scale_seq/wide.py": OUR_MODULE})
-        commit_all(self.work, message("model: add the wide backend", "common/model.patch"))
+        commit_all(self.work, message("model: add the wide backend", "core/model.patch"))
         edit(srt / "pool.py", "'the value 10'", "'scale_seq'")
         commit_all(self.work, message("KV pool: widen a slot"))
         edit(srt / "registry.py", "backend_10 = 10", "backend_10 = 'scale_seq'")

@@ -1,11 +1,14 @@
 """checkout and export, on the miniature stack."""
 
+import json
 import shutil
 
 import pytest
 
+from scale_seq.git import blob_id
+from scale_seq.stack.series import Stack
 from tool.helpers import append, commit_all, edit, git, refusal, snapshot, write_files
-from tool.miniature import message
+from tool.miniature import drop, fold_into, message
 
 SRT = "python/sglang/srt"
 
@@ -16,8 +19,10 @@ def refused_export(mini):
 
 def test_commits_are_filed_by_trailer_or_subject(mini):
     listing = (mini.patches / "1.0/series").read_text()
-    assert listing == "../common/model.patch\nkv-pool.patch\nregistry.patch\n"
-    assert "Patch-File" not in (mini.patches / "common/model.patch").read_text()
+    assert listing == (
+        "release.patch\n../core/model.patch\n../hooks/kv-pool.patch\n../hooks/registry.patch\n"
+    )
+    assert "Patch-File" not in (mini.patches / "core/model.patch").read_text()
 
 
 def test_fresh_checkout_exports_the_same_bytes_whatever_the_users_git_settings(mini):
@@ -25,7 +30,7 @@ def test_fresh_checkout_exports_the_same_bytes_whatever_the_users_git_settings(m
     write_files(mini.root, {".gitconfig": settings})
     before = snapshot(mini.patches)
     mini.run("checkout", "again", HOME=mini.root)
-    assert "Patch-File: 1.0/registry.patch" in git(mini.root / "again", "log", "-1")
+    assert "Patch-File: hooks/registry.patch" in git(mini.root / "again", "log", "-1")
     assert "up to date" in mini.run("export", "again", HOME=mini.root)
     assert snapshot(mini.patches) == before
 
@@ -41,52 +46,120 @@ def test_only_the_edited_patch_is_rewritten_and_it_applies(mini):
     assert snapshot(mini.patches) == before
     mini.run("export", "work")
     assert [n for n, now in snapshot(mini.patches).items() if before[n] != now] == [
-        "common/model.patch"
+        "core/model.patch"
     ]
     package = mini.install("1.0")
     mini.run("apply", package)
     assert (package / "srt/scale_seq/wide.py").read_text().endswith("# An edit.\n")
 
 
-def test_dropped_patches_are_deleted_unless_another_series_uses_them(mini):
-    mini.run("rebase", "--onto", "2.0", "--wheel", mini.publish("2.0"), "--dir", "next")
-    mini.run("export", "next")
-    git(mini.work, "reset", "--hard", "upstream")
+def test_patch_written_by_hand_stays_as_it_is(mini):
+    patch = mini.patches / "hooks/kv-pool.patch"
+    edit(patch, "@@ -8,7 +8,7 @@", "@@ -2,7 +2,7 @@")
+    edit(patch, "diff --git", "---\n pool.py | 2 +-\n\ndiff --git")
+    write_files(mini.patches, {"series": "# Ours.\n" + "   # Why.\n".join(mini.listing()) + "\n"})
+    before = snapshot(mini.patches)
+    mini.run("checkout", "again")
+    assert "Patch-File: hooks/kv-pool.patch" in git(mini.root / "again", "log", "-2")
+    assert "up to date" in mini.run("export", "again")
+    assert snapshot(mini.patches) == before
+
+
+def test_new_message_alone_is_exported(mini):
+    git(mini.work, "commit", "--amend", "--message", message("registry: say it better"))
     mini.run("export", "work")
-    assert [file.name for file in (mini.patches / "1.0").iterdir()] == ["series"]
-    assert (mini.patches / "common/model.patch").exists()
+    assert "say it better" in (mini.patches / "hooks/registry.patch").read_text()
 
 
-def test_export_does_not_undo_another_checkouts_export(mini):
+def test_moved_commit_moves_its_line(mini):
+    git(mini.work, "reset", "--hard", "HEAD~2")
+    git(mini.work, "cherry-pick", *git(mini.work, "rev-parse", "ORIG_HEAD", "ORIG_HEAD^").split())
+    mini.run("export", "work")
+    assert mini.listing() == ["core/model.patch", "hooks/registry.patch", "hooks/kv-pool.patch"]
+
+
+def test_what_only_another_checkout_changed_is_kept(mini):
+    other = shutil.copytree(mini.work, mini.root / "other")
+    append(other / SRT / "scale_seq/wide.py")
+    fold_into(other, "model")
+    drop(other, "KV pool")
+    append(other / SRT / "args.py")
+    commit_all(other, message("args: add one"))
+    mini.run("export", other)
+
+    append(mini.work / SRT / "registry.py")
+    fold_into(mini.work, "registry")
+    for _ in range(2):
+        assert "Kept the newer core/model.patch, hooks/args.patch" in mini.run("export", "work")
+    assert "up to date" in mini.run("export", other)
+    assert mini.listing() == ["core/model.patch", "hooks/registry.patch", "hooks/args.patch"]
+    for name in mini.listing():
+        assert "An edit" in (mini.patches / name).read_text()
+
+
+@pytest.mark.parametrize("ours", ["edit", "drop"])
+def test_export_does_not_undo_another_checkouts_export(mini, ours):
     other = shutil.copytree(mini.work, mini.root / "other")
     append(other / SRT / "registry.py")
-    git(other, "commit", "--all", "--amend", "--no-edit")
+    fold_into(other, "registry")
     mini.run("export", other)
-    assert "1.0/registry.patch changed in patches/" in refused_export(mini)
+    if ours == "edit":
+        append(mini.work / SRT / "registry.py", "# Ours.\n")
+        fold_into(mini.work, "registry")
+    else:
+        drop(mini.work, "registry")
+    assert "hooks/registry.patch changed in patches/" in refused_export(mini)
     mini.run("export", "--force", "work")
-    assert "An edit" not in (mini.patches / "1.0/registry.patch").read_text()
+    registry = mini.applied("1.0", "srt/registry.py")
+    assert registry == (mini.work / SRT / "registry.py").read_text()
 
 
-def test_common_patch_that_only_another_checkout_changed_is_kept(mini):
-    mini.run("rebase", "--onto", "2.0", "--wheel", mini.publish("2.0"), "--dir", "next")
-    append(mini.work / SRT / "scale_seq/wide.py")
-    git(mini.work, "commit", "--all", "--fixup", "HEAD~2")
-    git(mini.work, "rebase", "--interactive", "--autosquash", "upstream")
-    mini.run("export", "work")
-    for _ in range(2):
-        assert "Kept the newer common/model.patch" in mini.run("export", "next")
-    assert "An edit" in (mini.patches / "common/model.patch").read_text()
-    assert "on sglang 2.0" in mini.run("apply", mini.install("2.0"))
+def test_file_in_no_series_is_not_overwritten(mini):
+    write_files(mini.patches, {"hooks/args.patch": "Half written.\n"})
+    append(mini.work / SRT / "args.py")
+    commit_all(mini.work, message("args: x"))
+    assert "hooks/args.patch is in patches/ but in no series" in refused_export(mini)
+
+
+def test_regenerate_follows_an_edit_by_hand(mini):
+    edit(mini.patches / "series", "hooks/kv-pool.patch\n", "")
+    edit(mini.patches / "core/model.patch", "only_ours", "ours_alone")
+    before = snapshot(mini.patches)
+    assert "Would write" in mini.run("export", "--regenerate", "--check", code=1)
+    assert snapshot(mini.patches) == before
+    mini.run("export", "--regenerate")
+    assert "kv-pool" not in (mini.patches / "1.0/series").read_text()
+    assert "up to date" in mini.run("export", "--regenerate", "--check")
+    wide = mini.applied("1.0", "srt/scale_seq/wide.py").encode()
+    assert Stack(mini.patches).series("1.0").patched_blobs["srt/scale_seq/wide.py"] == blob_id(wide)
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("<<<<<<< HEAD", "Line 4 of"),
+        ("hooks/other.patch  1.0 and later", "Line 4 of"),
+        ("../../other.patch", "Line 4 of"),
+        ("hooks/registry.patch  <1.0", "lists hooks/registry.patch twice"),
+        ("hooks/other.patch", "other.patch is missing"),
+    ],
+)
+def test_bad_line_in_the_series_is_named(mini, line, expected):
+    append(mini.patches / "series", f"{line}\n")
+    assert expected in refusal(mini.patches, "export", "--regenerate", **mini.variables)
 
 
 @pytest.mark.parametrize(
     ("file", "commit_message", "expected"),
     [
         (f"{SRT}/args.py", None, "in no commit: python/sglang/srt/args.py"),
-        (f"{SRT}/args.py", message("args: x", "common/args.patch"), "changes upstream's srt/args"),
+        (f"{SRT}/args.py", message("args: x", "core/args.patch"), "changes upstream's srt/args"),
         (f"{SRT}/args.py", message("registry: again"), "Several commits"),
         (f"{SRT}/args.py", message("args: x", "1.0/args.txt"), "End its message with"),
         (f"{SRT}/args.py", "args: x\n\nWhy: a\n---\nDrop when: b", "start of the diff"),
+        (f"{SRT}/args.py", message("args: x", "fix/args.patch"), "End its message with"),
+        (f"{SRT}/args.py", "args: x\n\nReleases: >=2.0", "holds this checkout's release"),
+        (f"{SRT}/args.py", "args: x\n\nReleases: newer ones", "must be a range"),
         ("docs/new.md", message("docs: x"), "an installed sglang lacks"),
     ],
 )
@@ -109,7 +182,7 @@ def test_bad_content_is_not_exported(mini, text, expected):
 def test_missing_header_gets_a_warning(mini):
     append(mini.work / SRT / "args.py")
     commit_all(mini.work, "args: no reason given")
-    assert "1.0/args.patch lacks Why: and Drop when:" in mini.run("export", "work")
+    assert "hooks/args.patch lacks Why: and Drop when:" in mini.run("export", "work")
 
 
 def test_export_needs_its_base_and_a_checkout(mini):
@@ -139,14 +212,26 @@ def test_wrong_hash_is_refused_from_any_source(mini):
 
 
 def test_checkout_names_a_patch_that_does_not_apply(mini):
-    edit(mini.patches / "1.0/registry.patch", " backend_9 = 9", " backend_9 = 99")
+    edit(mini.patches / "hooks/registry.patch", " backend_9 = 9", " backend_9 = 99")
     output = refusal(mini.root, "checkout", mini.root / "new", **mini.variables)
-    assert "1.0/registry.patch does not apply" in output
+    assert "hooks/registry.patch does not apply" in output
 
 
 def test_series_figures(mini):
-    expected = "84.6% of 13 added lines are in common/; 4 lines added or removed"
+    expected = "2 from hooks/ (at most 10), 0 from fixes/; 84.6% of 13 added lines are in core/"
     assert expected in mini.run("status", "--series-only")
-    (mini.patches / "1.0/kv-pool.patch").rename(mini.patches / "1.0/cpu-imports.patch")
-    edit(mini.patches / "1.0/series", "kv-pool", "cpu-imports")
-    assert "; 2 lines added or removed" in mini.run("status", "--series-only")
+    (mini.patches / "fixes").mkdir()
+    (mini.patches / "hooks/kv-pool.patch").rename(mini.patches / "fixes/cpu-imports.patch")
+    edit(mini.patches / "series", "hooks/kv-pool", "fixes/cpu-imports")
+    figures = json.loads(mini.run("status", "--series-only", "--json"))["series"]["1.0"]
+    assert (
+        figures.items()
+        >= {
+            "common_share": 0.8462,
+            "num_added_lines": 13,
+            "num_common_lines": 11,
+            "num_upstream_lines": 2,
+            "num_hook_hunks": 1,
+            "num_fix_hunks": 1,
+        }.items()
+    )

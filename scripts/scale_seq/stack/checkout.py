@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from scale_seq.errors import ToolError
 from scale_seq.git import TOOL_EMAIL, TOOL_NAME, Git, GitError
@@ -25,18 +26,30 @@ BRANCH = "scale-seq"
 TRAILER = re.compile(r"^Patch-File:[ \t]*(.*?)[ \t]*$", re.MULTILINE)
 
 _RECORD_FILE = ".git/scale-seq.json"
-_RECORD_FORMAT = 1
+_RECORD_FORMAT = 2
 # Build products, which upstream's git tree lacks. They are unpacked but not tracked.
 _BUILT_FILE = re.compile(r"sglang/_version\.py|.*\.so")
 _IGNORED = "/python/sglang/_version.py\n*.so\n__pycache__/\n.mypy_cache/\n.ruff_cache/\n"
+
+
+@dataclass(frozen=True)
+class Known:
+    """A patch when the checkout last agreed with patches/."""
+
+    stored_sha256: str  # Of its file there.
+    content: bytes | None  # A patch that equals its commit. A record of format 1 has none.
+    specifiers: str | None = None  # The commit's `Releases:` line.
+
+    @classmethod
+    def of(cls, content: bytes) -> Known:
+        return cls(fingerprint(content), content)
 
 
 @dataclass
 class Checkout:
     folder: Path
     release: Release
-    # The SHA-256 of each file under patches/ when this checkout last agreed with it.
-    known_files: dict[str, str]
+    known: dict[str, Known]  # By name, in the order of the commits.
     rebased_from: str | None = None
 
     @property
@@ -48,7 +61,7 @@ class Checkout:
         cls, folder: Path, release: Release, series: Series, rebased_from: str | None = None
     ) -> Checkout:
         """The record of a new checkout, whose commits were made from `series`."""
-        known = {patch.name: fingerprint(patch.content) for patch in series.patches}
+        known = {p.name: Known.of(p.content) for p in series.patches if not p.is_generated}
         return cls(folder, release, known, rebased_from)
 
     @classmethod
@@ -63,8 +76,8 @@ class Checkout:
             if record["format"] > _RECORD_FORMAT:
                 raise ToolError(f"A newer scale-seq made {folder}. Upgrade sglang-scale-seq.")
             release = Release(**record["release"])
-            return cls(folder, release, dict(record["known_files"]), record["rebased_from"])
-        except (ValueError, KeyError, TypeError):
+            return cls(folder, release, _read_known(record), record["rebased_from"])
+        except (ValueError, KeyError, TypeError, AttributeError):
             raise ToolError(
                 f"{folder / _RECORD_FILE} is damaged. Make a new checkout, and copy the file "
                 "from there."
@@ -74,7 +87,10 @@ class Checkout:
         record = {
             "format": _RECORD_FORMAT,
             "release": asdict(self.release),
-            "known_files": self.known_files,
+            "known": {
+                name: asdict(known) | {"content": known.content and known.content.decode("latin-1")}
+                for name, known in self.known.items()
+            },
             "rebased_from": self.rebased_from,
         }
         draft = self.folder / f"{_RECORD_FILE}.draft"
@@ -113,6 +129,16 @@ def create_checkout(
 
 def fingerprint(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
+
+
+def _read_known(record: dict[str, Any]) -> dict[str, Known]:
+    if record["format"] == 1:
+        files = record["known_files"]
+        return {name: Known(files[name], None) for name in files if name.endswith(".patch")}
+    return {
+        name: Known(**entry | {"content": entry["content"] and entry["content"].encode("latin-1")})
+        for name, entry in record["known"].items()
+    }
 
 
 def name_in_release(name: str, version: str) -> str:

@@ -24,20 +24,34 @@ def checkout_command(folder: Path, version: str | None, wheel: Path | None, stac
 
 
 @click.command("export")
-@click.argument("folder", metavar="[DIR]", type=PATH, default=".")
+@click.argument("folder", metavar="[DIR]", type=PATH, required=False)
 @click.option("--check", is_flag=True, help="Write nothing; exit 1 if a file would change.")
 @click.option("--force", is_flag=True, help="Overwrite patches that changed since the checkout.")
+@click.option("--regenerate", is_flag=True, help="Only rewrite the releases' generated folders.")
 @patches_option
-def export_command(folder: Path, check: bool, force: bool, stack: Stack) -> None:
-    """Write the commits of the checkout in DIR back to patches/."""
+def export_command(
+    folder: Path | None, check: bool, force: bool, regenerate: bool, stack: Stack
+) -> None:
+    """Write the commits of the checkout in DIR back to patches/.
+
+    --regenerate needs no checkout. Run it after a merge, or after editing patches/series by hand.
+    """
+    from scale_seq.stack import generated
     from scale_seq.stack.checkout import Checkout
     from scale_seq.stack.export import export
 
-    result = export(stack, Checkout.open(folder), check=check, force=force)
+    if not regenerate:
+        result = export(stack, Checkout.open(folder or Path(".")), check=check, force=force)
+    elif folder or force:
+        raise click.UsageError("--regenerate reads no checkout. Leave out DIR and --force.")
+    else:
+        result = generated.regenerate(stack, check=check)
     for name in result.written:
         click.echo(f"{'Would write' if check else 'Wrote'} {result.root / name}")
     for name in result.deleted:
         click.echo(f"{'Would delete' if check else 'Deleted'} {result.root / name}")
+    for note in result.notes:
+        click.echo(note)
     for warning in result.warnings:
         click.echo(f"Warning: {warning}", err=True)
     if not result.written and not result.deleted:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from packaging.version import Version
 
+from scale_seq.errors import ToolError
 from scale_seq.stack.listing import PATCH_NAME, Line, range_of, selected
 from scale_seq.stack.patch import COMMON, CORE, FIXES, HOOKS, Patch
 from scale_seq.stack.release_patch import release_patch
@@ -77,7 +78,12 @@ class Draft:
         stem = self.family(entry.name).removesuffix(".patch")
         entry.name = f"{stem}-{min(entry.releases, key=Version)}.patch"
         for other in self.entries:
-            if other is not entry and other.name == entry.name and other.releases:
+            if other is not entry and other.name == entry.name:
+                if not other.releases:
+                    raise ToolError(
+                        f"{other.name} serves no supported release, and a new variant needs its "
+                        f"name. Rename it, or take it out of patches/{SERIES_FILE}."
+                    )
                 self.name_as_variant(other)
 
     def assign(self, entry: Entry, versions: Iterable[str]) -> None:
@@ -95,11 +101,22 @@ class Draft:
             self.entries.remove(entry)
         entry.releases = left
 
+    def move(self, entries: list[Entry], before: Entry | None) -> None:
+        """Put entries above `before`, its neighbouring variants and their comments; else last."""
+        rest = [entry for entry in self.entries if entry not in entries]
+        place = rest.index(before) if before else len(rest)
+        while before and place:
+            if self.family(rest[place - 1].name) not in ("", self.family(before.name)):
+                break
+            place -= 1
+        self.entries = rest[:place] + entries + rest[place:]
+
     def add_release(self, release: Release, like: str | None) -> None:
         """Support one more release, which starts with the patches of the release `like`."""
         version = release.version
+        like = like if like in self.releases else None
         for entry in self.entries:
-            if like in entry.releases if like in self.releases else entry.line.covers(version):
+            if entry.line.covers(version) if like is None else like in entry.releases:
                 entry.releases.add(version)
         later = "|".join(re.escape(v) for v in self.releases if Version(v) > Version(version))
         text = self._releases_file.decode()

@@ -43,15 +43,19 @@ class ExportResult:
     written: list[str]
     deleted: list[str]
     warnings: list[str]
+    notes: list[str]  # Which releases got what.
 
     @classmethod
-    def of(cls, root: Path, changes: Files, warnings: list[str]) -> ExportResult:
+    def of(cls, old: Stack, changes: Files, warnings: list[str], notes: list[str]) -> ExportResult:
         written = [name for name, content in changes.items() if content is not None]
-        return cls(root, written, sorted(changes.keys() - written), warnings)
+        if changes and not old.has_one_series:
+            notes = [*notes, f"The releases' separate series become one, {old.root / SERIES_FILE}."]
+        return cls(old.root, written, sorted(changes.keys() - written), warnings, notes)
 
 
 def regenerate(stack: Stack, *, check: bool = False) -> ExportResult:
     """Try each release's series on its wheel and write its folder. `check` only reports."""
+    stack = stack.editable()
     with transaction.exclusive(stack.root):
         if not check:
             transaction.recover(stack.root)
@@ -63,7 +67,7 @@ def regenerate(stack: Stack, *, check: bool = False) -> ExportResult:
         changes = changed_files(draft, stock_files)
         if not check:
             transaction.write_all(stack.root, changes)
-    return ExportResult.of(stack.root, changes, [])
+    return ExportResult.of(draft.stack, changes, [], [])
 
 
 def read_stock(release: Release, paths: Iterable[str]) -> Files:
@@ -103,7 +107,7 @@ def changed_files(draft: Draft, stock_files: dict[str, bytes]) -> Files:
     """The files under patches/ that differ from the draft; None for one to delete."""
     stack = draft.stack
     wanted = draft.source_files()
-    for file in stack.root.glob(f"*/{STOCK_FILE}"):  # Also those of a release that was dropped.
+    for file in stack.root.glob(f"[0-9]*/{STOCK_FILE}"):  # Also of a release that was dropped.
         folder = file.parent.name
         wanted |= {f"{folder}/{name}": None for name in (SERIES_FILE, RELEASE_PATCH, STOCK_FILE)}
     for version in draft.releases:

@@ -10,6 +10,7 @@ from functools import cached_property
 from pathlib import PurePosixPath
 
 from scale_seq.errors import ToolError
+from scale_seq.git import blob_id
 
 CORE, HOOKS, FIXES = "core", "hooks", "fixes"
 COMMON = "common"  # What core/ is called in a stack that has a series for each release only.
@@ -119,6 +120,9 @@ class Patch:
             )
         before, after = (found[side].decode() for side in ("before", "after"))
         hunks = section.partition(b"\n@@")[2]
+        if not before.strip("0"):  # An edit by hand, or a merge, leaves the stated id behind.
+            added = b"".join(re.findall(rb"^\+(.*\n)", hunks, re.MULTILINE))
+            after = blob_id(added[:-1] if b"\n\\ " in hunks else added) or after
         return FileChange(
             path=path.removeprefix(PACKAGE_PREFIX),
             blob_before=before if before.strip("0") else None,

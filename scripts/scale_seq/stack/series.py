@@ -138,6 +138,17 @@ class Stack:
     def supported(self) -> str:
         return ", ".join(self.releases)
 
+    def editable(self) -> Stack:
+        """An installed package's own copy of the patches is never the one to edit."""
+        if self.root != PACKAGED_PATCHES:
+            return self
+        if Path("patches", RELEASES_FILE).is_file():
+            return Stack(Path("patches").resolve())
+        raise ToolError(
+            "This scale-seq is an installed package, and will not write into itself. Run it in a "
+            "clone of sglang-scale-seq, or give --patches the clone's patches folder."
+        )
+
     def read(self, name: str) -> bytes:
         """A file of the stack with LF line ends, however git checked it out."""
         try:
