@@ -1,3 +1,9 @@
 """Apply, test and rebase the patches that make sglang serve Hidden Decoding models."""
 
+import sys
+
+from scale_seq.moved import Aliases
+
 __version__ = "0.1.0"
+
+sys.meta_path.append(Aliases())
