@@ -26,7 +26,9 @@ def after_git_am(series, tmp_path_factory):
     folder = tmp_path_factory.mktemp("am")
     release = STACK.releases[series.version]
     stock = read_stock(release, series.paths)
-    write_files(folder / "python/sglang", {p: text for p, text in stock.items() if text is not None})
+    write_files(
+        folder / "python/sglang", {p: text for p, text in stock.items() if text is not None}
+    )
     git(folder, "init", "--quiet")
     commit_all(folder, "upstream")
     git(folder, "tag", "upstream")
