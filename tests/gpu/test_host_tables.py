@@ -8,7 +8,7 @@ pytestmark = pytest.mark.gpu
 
 def allocate(shape):
     """The tables, and the bytes of GPU memory that they took."""
-    from sglang.srt.scale_seq.embedding import allocate_tables
+    from sglang.srt.scale_seq.model.embedding import allocate_tables
 
     before = torch.cuda.memory_allocated()
     with torch.device("cuda"):

@@ -3,7 +3,9 @@ import torch
 
 
 def test_the_hash_in_torch_equals_sglangs_kernel():
-    cpu_seed = pytest.importorskip("sglang.srt.scale_seq.cpu_seed", reason="no seeds on this CPU")
+    cpu_seed = pytest.importorskip(
+        "sglang.kernels.ops.sampling.murmur_hash_torch", reason="no seeds on this CPU"
+    )
     from sglang.kernels.ops.sampling.murmur_hash import murmur_hash32_kernel
 
     seeds = torch.tensor([0, -1, 2**62 + 12345]).to(torch.uint64)

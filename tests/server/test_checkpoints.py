@@ -356,8 +356,10 @@ def test_an_override_of_the_scaling_alone_keeps_the_base_or_stops(tmp_path, usua
 def test_no_other_implementation_gets_an_attention_backend():
     from sglang.srt.scale_seq.attention.choice import create_backend
 
+    config = SimpleNamespace(hf_config=SimpleNamespace(**make_config(2)))
+    runner = SimpleNamespace(model=torch.nn.Identity(), model_config=config)
     with pytest.raises(RuntimeError, match="cannot serve a Hidden Decoding model"):
-        create_backend("torch_native", SimpleNamespace(model=torch.nn.Identity()))
+        create_backend(None, runner, "torch_native")
 
 
 # Real starts

@@ -1,7 +1,6 @@
 """KV that mooncake moves from a prefill to a decode server gives the reference's answers."""
 
 import random
-from types import SimpleNamespace
 
 import pytest
 
@@ -74,25 +73,10 @@ def test_staging_buffer_is_refused(model):
     ],
 )
 def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, differences, refused):
-    from sglang.srt.scale_seq import disaggregation
+    from sglang.srt.scale_seq.serving.pairing import layout
 
-    def manager(folder):
-        return SimpleNamespace(
-            server_args=resolve(folder), attn_tp_size=1, kv_cache_dtype_str="auto"
-        )
-
-    prefill = manager(write_checkpoint(tmp_path, streams, **differences))
-    peer = SimpleNamespace(kv_cache_dtype=disaggregation.advertise(prefill))
-    disaggregation.read_advert(manager(model), peer)
-    assert peer.kv_cache_dtype == "auto"
-    assert hasattr(peer, "mismatch") == refused
-
-
-@pytest.fixture(scope="module")
-def pair(pair_servers, model):
-    flags, env = f"{FLAGS} --tp-size 2", cpu_ranks(2)
-    prefill = pair_servers.prefill(model, flags, env=env)
-    return Pair(prefill, pair_servers.decode(model, flags, env=env))
+    other = write_checkpoint(tmp_path, streams, **differences)
+    assert (layout(resolve(other)) != layout(resolve(model))) == refused
 
 
 @pytest.mark.slow

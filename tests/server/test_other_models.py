@@ -36,7 +36,7 @@ def test_our_launch_steps_change_no_setting(plain, gpu_mb, flags):
         return {action.dest: getattr(args, action.dest, None) for action in parser()._actions}
 
     with mock.patch.multiple(
-        "sglang.srt.scale_seq.launch",
+        "sglang.srt.scale_seq.launch.steps",
         prepare=mock.DEFAULT,
         confirm=mock.DEFAULT,
         activation_rows=lambda _, num_tokens: num_tokens,

@@ -25,11 +25,11 @@ SETUPS = {
     "n3-chunk-cache": (3, {}, "--disable-radix-cache --disable-overlap-schedule"),
     "n2-mixed-chunks": (2, {}, "--enable-mixed-chunk --schedule-policy lpm"),
 }
+MARKS = {"n4": pytest.mark.short, "n2-mixed-chunks": pytest.mark.slow}
 
 
 @pytest.fixture(
-    scope="module",
-    params=[*list(SETUPS)[:-1], pytest.param("n2-mixed-chunks", marks=pytest.mark.slow)],
+    scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in SETUPS]
 )
 def served(request, tmp_path_factory):
     streams, differences, flags = SETUPS[request.param]

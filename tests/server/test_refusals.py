@@ -87,7 +87,7 @@ def test_the_host_cache_is_refused_for_very_wide_slots(tmp_path):
 
 
 def test_refused_variables(model):
-    from sglang.srt.scale_seq import refusals
+    from sglang.srt.scale_seq.launch import refusals
 
     assert "SGLANG_USE_HND_KVCACHE" in refusals._OFF_IN_ENVIRONMENT
     for name in refusals._OFF_IN_ENVIRONMENT.split():

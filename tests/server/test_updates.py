@@ -164,7 +164,7 @@ def test_checkpoint_engine_is_refused(trainer):
 
 def test_quantized_model_takes_no_update():
     """FP8 needs a GPU, where test_updates_gpu.py asks the server."""
-    from sglang.srt.scale_seq import weights
+    from sglang.srt.scale_seq.model import weights
 
     with pytest.raises(ValueError, match="--quantization takes no updates"):
         weights.check_update(SimpleNamespace(quant_config=object()), [])

@@ -61,6 +61,6 @@ def test_what_is_listed_as_refused_is_refused_by_name(model):
 
 
 def test_what_the_code_refuses_is_listed():
-    from sglang.srt.scale_seq import refusals
+    from sglang.srt.scale_seq.launch import refusals
 
     assert {*names(refusals._OFF), *refusals._ALLOWED} - set(REFUSED) == set()

@@ -46,7 +46,7 @@ def _hopper(memory_mb):
 
 def resolve(model, flags="", *, gpu_mb=None, env=None):
     """The resolved `ServerArgs`, for the CPU or for a Hopper card with `gpu_mb` of memory."""
-    from sglang.srt.scale_seq import upstream_args
+    from sglang.srt.scale_seq.compat import args as compat_args
     from sglang.srt.server_args import ServerArgs
 
     device = "--device cpu"
@@ -58,4 +58,4 @@ def resolve(model, flags="", *, gpu_mb=None, env=None):
         args = ServerArgs.from_cli_args(given)
         if hasattr(args, "resolve_once"):
             args.resolve_once()
-    return upstream_args.view(args)
+    return compat_args.view(args)

@@ -12,7 +12,7 @@ from support.checkpoints import SHAPE, make_tensors, write_files
 from support.parity import random_prompt
 from support.server import Server, generate_body
 
-CPU_IMPORTS = "cpu-imports.patch"
+CPU_IMPORTS = "cpu-imports"
 FREE_BYTES = 2**29
 # Servers that share a machine would each find other free memory, and size their pools by it.
 SITECUSTOMIZE = f"""
@@ -38,38 +38,40 @@ def patched_package():
 
 
 def applied_series():
-    """The series of the release whose version the importable sglang carries."""
-    version = (patched_package() / "_version.py").read_text()
-    return Stack().series(re.search(r"__version__ = .*?['\"](.+?)['\"]", version)[1])
+    from sglang.srt.scale_seq.compat.release import RELEASE
+
+    return Stack().series(RELEASE)
 
 
 def _unapply(section, content):
     """Undo one file's hunks, on a host that may have neither git nor patch."""
     lines = content.splitlines(keepends=True)
     _, *parts = re.split(rb"^@@ -\S+ \+(\d+).*\n", section, flags=re.MULTILINE)
-    for first, hunk in reversed(list(zip(map(int, parts[::2]), parts[1::2], strict=True))):
+    for stated, hunk in reversed(list(zip(map(int, parts[::2]), parts[1::2], strict=True))):
         marked = hunk.splitlines(keepends=True)
         old, new = ([x[1:] for x in marked if x[:1] in signs] for signs in (b" -", b" +"))
-        lines[first - 1 : first - 1 + len(new)] = old
+        places = [at for at in range(len(lines)) if lines[at : at + len(new)] == new]
+        first = min(places, key=lambda at: abs(at - stated))  # one patch serves several releases
+        lines[first : first + len(new)] = old
     return b"".join(lines)
 
 
 def stock_files(keep=()):
     """Each file that the series touches, as the release has it. None where the series adds it."""
-    package, files = patched_package(), {}
-    for patch in reversed(applied_series().patches):
-        if Path(patch.name).name in keep:
-            continue
+    package, series, files = patched_package(), applied_series(), {}
+    kept = [patch for patch in series.patches if Path(patch.name).name.startswith(tuple(keep))]
+    for patch in reversed([patch for patch in series.patches if patch not in kept]):
         sections = re.split(rb"^diff --git ", patch.diff, flags=re.MULTILINE)[1:]
         for change, section in zip(patch.changes, sections, strict=True):
             if change.blob_before is None:
                 files[change.path] = None
-                continue
-            content = files.get(change.path) or (package / change.path).read_bytes()
-            files[change.path] = _unapply(section, content)
-            assert blob_id(files[change.path]) == change.blob_before, (
-                f"{package / change.path} is not as {patch.name} leaves it; apply this stack"
-            )
+            else:
+                content = files.get(change.path) or (package / change.path).read_bytes()
+                files[change.path] = _unapply(section, content)
+    for path in files.keys() - {change.path for patch in kept for change in patch.changes}:
+        assert blob_id(files[path]) == series.stock_blobs[path], (
+            f"{package / path} is not as this stack leaves it; apply this stack"
+        )
     return files
 
 
