@@ -22,7 +22,7 @@ help: ## List the targets
 	@echo "ARGS goes to the server, pytest, the soak, the benchmark or scale-seq."
 
 serve: ## [MODEL=] [PORT=30000] Serve a model, by default the demo, on the GPU or else the CPU
-	@$(DEV) serve --model "$(MODEL)" --port "$(PORT)" -- $(ARGS)
+	@exec $(DEV) serve --model "$(MODEL)" --port "$(PORT)" -- $(ARGS)
 
 test: ## Run the tests that need no GPU, but for the slow ones
 	@$(DEV) run cpu -- $(CPU_TESTS) -m "not slow and not gpu and not gpu_8b" $(ARGS)
@@ -48,7 +48,7 @@ bench: ## [BASELINE='launch command'] Benchmark the 8B shape on the GPU
 lint: ## Run ruff and mypy on our code, with the files that the patches add
 	@$(DEV) run cpu -- python -m devtools.lint
 
-ci: ## Run what CI runs, on every release
+ci: ## Run what CI runs: lint and test on the oldest and newest release, test-short between
 	@bash .ci/run
 
 rebase: ## [ONTO=latest] [REPORT=rebase-report.md] Try the stack on another sglang release

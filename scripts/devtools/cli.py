@@ -6,11 +6,12 @@ import argparse
 import os
 import sys
 
-from devtools import project, serve
+from devtools import project
 from devtools.envs.lock import lock_all
 from devtools.envs.venvs import command_venv, server_venv
-from devtools.project import SetupError
-from devtools.steps import say
+from devtools.launch.plan import plan_launch, prepare_demo
+from devtools.project import SetupError, shown
+from devtools.steps import keep_output_in, say
 
 
 def _run(options: argparse.Namespace, command: list[str]) -> None:
@@ -26,12 +27,20 @@ def _run(options: argparse.Namespace, command: list[str]) -> None:
 
 def _serve(options: argparse.Namespace, flags: list[str]) -> None:
     release = project.choose_release(options.sglang)
-    launch = serve.plan_launch(options.model, options.port, flags)
+    launch = plan_launch(options.model, options.port, flags)
+    keep_output_in(launch.log)
+    say(f"The log is {shown(launch.log)}")
     venv = server_venv(release, launch.device)
     if launch.is_demo:
-        serve.prepare_demo(venv)
-    say(f"Starting sglang {release} on the {launch.device.upper()}: {' '.join(launch.flags)}")
-    command = [str(venv.bin / "python"), "-m", "sglang.launch_server", *launch.flags]
+        prepare_demo(venv)
+    say(f"Starting sglang {release} on the {launch.device.upper()}")
+    command = [
+        str(venv.bin / "python"),
+        "-m",
+        "devtools.launch.watch",
+        str(launch.log),
+        *launch.flags,
+    ]
     os.execve(command[0], command, {**launch.variables, **venv.environment()})
 
 

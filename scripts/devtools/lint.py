@@ -22,12 +22,7 @@ _AS_SGLANG = ("--no-cache", "--config", "lint.isort.known-first-party = ['sglang
 
 def copy_added_files(release: str, destination: Path) -> int:
     """Copy the files that the patches add, away from upstream's own. Returns how many."""
-    series = Stack(PATCHES).series(release)
-    added = [
-        path
-        for path, stock in series.stock_blobs.items()
-        if stock is None and series.patched_blobs[path] and path.endswith(".py")
-    ]
+    added = [path for path in Stack(PATCHES).series(release).added_paths if path.endswith(".py")]
     for path in added:
         copy = destination / "sglang" / path
         copy.parent.mkdir(parents=True, exist_ok=True)

@@ -13,6 +13,7 @@ PATCHES = ROOT / "patches"
 REQUIREMENTS = ROOT / "requirements"
 VENVS = ROOT / ".venvs"
 MODELS = ROOT / ".models"
+LOGS = ROOT / "build/logs"
 
 
 class SetupError(Exception):
@@ -29,8 +30,13 @@ def _find_in_releases(pattern: str) -> list[str]:
     return re.findall(pattern, (PATCHES / "releases.toml").read_text(), re.MULTILINE)
 
 
+def version_key(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d+", version)]
+
+
 def releases() -> list[str]:
-    return _find_in_releases(r'^\[releases\."([^"]+)"\]')
+    """Oldest first."""
+    return sorted(_find_in_releases(r'^\[releases\."([^"]+)"\]'), key=version_key)
 
 
 def choose_release(asked: str) -> str:

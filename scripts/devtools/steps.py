@@ -13,14 +13,37 @@ from pathlib import Path
 
 from devtools.project import ROOT, SetupError
 
+_SHOWN_LINES = 15
+_log: Path | None = None
+
 
 def say(message: str) -> None:
     print(f"==> {message}", file=sys.stderr, flush=True)
 
 
+def keep_output_in(log: Path) -> None:
+    """Start this log afresh. From here on it gets what `run` would show."""
+    global _log
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.write_text("")
+    _log = log
+
+
+def last_lines(output: str) -> str:
+    return "\n".join(output.strip().splitlines()[-_SHOWN_LINES:])
+
+
 def run(*command: str | Path) -> None:
-    """Run a command in the clone's root. Its output goes to stderr, as progress."""
-    if subprocess.run(command, cwd=ROOT, stdout=sys.stderr, check=False).returncode:
+    """Run a command in the clone's root. Its output goes to the log if one is kept, else stderr."""
+    if _log:
+        with _log.open("ab") as log:
+            start = log.tell()
+            code = subprocess.call(command, cwd=ROOT, stdout=log, stderr=log)
+        if code:
+            print(last_lines(_log.read_bytes()[start:].decode(errors="replace")), file=sys.stderr)
+    else:
+        code = subprocess.call(command, cwd=ROOT, stdout=sys.stderr)
+    if code:
         raise SetupError(
             f"`{shlex.join(map(str, command))}` failed, for the reason above. "
             "Mend that and run make again: it goes on from this step."

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import time
 from contextlib import suppress
@@ -11,6 +10,7 @@ from importlib import metadata
 import openai
 import pytest
 
+from devtools.launch.local import free_port
 from devtools.project import ROOT
 
 pytestmark = pytest.mark.slow
@@ -26,8 +26,7 @@ def log(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def client(log):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     command = ["make", "serve", f"PORT={port}", f"SGLANG={metadata.version('sglang')}"]
     # A user's shell has none of the variables that the other tests set for their servers.
     ours = ("SGLANG_", "HF_HUB_OFFLINE", "TRITON_INTERPRET")
@@ -38,13 +37,13 @@ def client(log):
         )
     try:
         deadline = time.monotonic() + START_SECONDS
-        while "fired up and ready" not in log.read_text():
+        while "curl " not in log.read_text():
             assert make.poll() is None and time.monotonic() < deadline, log.read_text()
             time.sleep(0.5)
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(make.pid, signal.SIGKILL)
+            os.killpg(make.pid, signal.SIGINT)
         make.wait()
 
 
@@ -63,3 +62,17 @@ def test_the_demo_names_paris_streamed_and_not(client):
 
 def test_the_demo_says_what_it_shows(client, log):
     assert "shows the plumbing, not the method's gain" in log.read_text()
+
+
+def test_it_says_little_and_ends_with_a_command_that_works(client, log):
+    *progress, command = log.read_text().splitlines()
+    assert len(progress) < 12 and all(line.startswith("==> ") for line in progress)
+    assert "Paris" in subprocess.check_output(command, shell=True, text=True)
+
+
+def test_the_responses_route_answers(client):
+    question = QUESTION[0]["content"]
+    answer = client.responses.create(
+        model="default", input=question, temperature=0, max_output_tokens=16
+    )
+    assert "Paris" in answer.output_text

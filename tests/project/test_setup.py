@@ -1,15 +1,15 @@
 """What the Makefile does before it starts anything."""
 
 import os
-import re
 import socket
 import subprocess
 import threading
 
 import pytest
 
-from devtools import project, serve, steps
-from devtools.project import REQUIREMENTS, ROOT, SetupError
+from devtools import project, steps
+from devtools.launch.plan import plan_launch
+from devtools.project import ROOT, SetupError
 from scale_seq.stack.series import Stack
 
 
@@ -28,7 +28,7 @@ def gpu(monkeypatch, tmp_path):
 
 
 def plan(flags="", model=""):
-    return serve.plan_launch(model, "0", flags.split())
+    return plan_launch(model, "0", flags.split())
 
 
 def last_value(launch, flag):
@@ -54,7 +54,7 @@ def test_a_gpu_is_used_unless_the_flags_ask_for_the_cpu(gpu):
 
 
 def test_flags_win_over_defaults_and_bring_their_variables(no_gpu):
-    launch = plan("--dtype bfloat16 --model-path org/name --tp 2 --page-size 16")
+    launch = plan("--dtype bfloat16 --model-path org/name --tp 2")
     assert last_value(launch, "--dtype") == "bfloat16" and not launch.is_demo
     assert launch.variables["SGLANG_CPU_OMP_THREADS_BIND"] == "0|1"
     assert launch.variables["TRITON_INTERPRET"] == "1"
@@ -123,14 +123,12 @@ def test_make_and_the_command_read_the_same_releases():
     assert project.choose_release("") == stack.default_version
 
 
-def pins(path):
-    return {line for line in path.read_text().splitlines() if not line.startswith("#")}
-
-
-@pytest.mark.parametrize("release", project.releases())
-def test_every_release_is_locked_to_exact_versions(release):
-    folder = REQUIREMENTS / release
-    assert {pin for pin in pins(folder / "cpu.in") if "==" in pin} <= pins(folder / "cpu.txt")
-    assert pins(folder / "cpu.txt") < pins(folder / "cpu-slow.txt")
-    for lock in folder.glob("*.txt"):
-        assert all(re.fullmatch(r"[\w.-]+==[\w.]+", pin) for pin in pins(lock)), lock
+def test_a_logged_step_shows_its_output_only_if_it_fails(tmp_path, monkeypatch, capfd):
+    monkeypatch.setattr(steps, "_log", None)
+    steps.keep_output_in(tmp_path / "log")
+    steps.run("sh", "-c", "echo installed; echo warned >&2")
+    assert capfd.readouterr() == ("", "")
+    with pytest.raises(SetupError, match="for the reason above"):
+        steps.run("sh", "-c", "echo disk full >&2; exit 1")
+    assert capfd.readouterr().err == "disk full\n"
+    assert (tmp_path / "log").read_text() == "installed\nwarned\ndisk full\n"

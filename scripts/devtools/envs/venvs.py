@@ -7,11 +7,13 @@ import shutil
 import sys
 from pathlib import Path
 
-from devtools.project import PATCHES, REQUIREMENTS, ROOT, VENVS, SetupError, shown
+from devtools.envs.host import check_host
+from devtools.project import PATCHES, REQUIREMENTS, ROOT, VENVS, SetupError, shown, version_key
 from devtools.steps import digest, exclusive, once, run
 
 # What the pins and sglang's wheels allow. uv finds such a Python, or else fetches one.
-_PYTHONS = ">=3.11,<3.14"
+_PYTHONS = ("3.11", "3.12", "3.13")
+_GPU_PYTHONS = ("3.11", "3.12")  # outlines-core has no wheel for 3.13.
 
 
 def ensure_uv() -> Path:
@@ -40,13 +42,21 @@ class Venv:
         path = os.pathsep.join([str(self.bin), kept.get("PATH", os.defpath)])
         return {**kept, "VIRTUAL_ENV": str(self.folder), "PATH": path}
 
-    def create(self) -> None:
-        """Start afresh if it is unfinished, has lost its Python, or was made under another path."""
+    def create(self, pythons: tuple[str, ...] = _PYTHONS) -> None:
+        """Start afresh if it is unfinished, lacks such a Python, or was made under another path."""
         stamp = self._stamp("created")
-        if stamp.exists() and stamp.read_text() == str(ROOT) and (self.bin / "python").exists():
+        has_python = any((self.bin / f"python{version}").exists() for version in pythons)
+        if has_python and stamp.exists() and stamp.read_text() == str(ROOT):
             return
         shutil.rmtree(self.folder, ignore_errors=True)
-        run(self._uv, "venv", "--quiet", "--no-project", "--python", _PYTHONS, self.folder)
+        allowed = f">={pythons[0]},<3.{version_key(pythons[-1])[1] + 1}"
+        try:
+            run(self._uv, "venv", "--quiet", "--no-project", "--python", allowed, self.folder)
+        except SetupError:
+            raise SetupError(
+                f"uv could not make {shown(self.folder)}, for the reason above. It needs Python "
+                f"{' or '.join(pythons)}: if it found none, install one and run make again."
+            ) from None
         stamp.write_text(str(ROOT))
 
     def install(self, step: str, inputs: str, title: str, *arguments: str | Path) -> None:
@@ -107,9 +117,10 @@ def server_venv(
     # A copy, so that patching can never reach uv's cache through a hard link.
     source = wheel.resolve() if wheel else f"sglang=={release}"
     sglang = ("--only-binary=sglang", "--link-mode=copy", source)
+    check_host(release, device)
     venv = Venv(name or f"{release}-{device}")
     with exclusive(venv.folder):
-        venv.create()
+        venv.create(_GPU_PYTHONS if device == "gpu" else _PYTHONS)
         if pins.exists():
             venv.install_pins(pins)
             venv.install("sglang", release, f"Installing sglang {release}", "--no-deps", *sglang)

@@ -19,6 +19,8 @@ import psutil
 # sglang logs this and may then take many seconds to exit.
 _CRASH = re.compile(r"(Scheduler|TpModelWorkerClient|DetokenizerManager) hit an exception")
 _EXCEPTION_LINE = re.compile(r"^[\w.]*(?:Error|Exception)\b.*|^.*\berror: .*", re.MULTILINE)
+# Alone on a line if the launcher refused, and after the exception's name if a worker did.
+_REFUSAL = re.compile(r"^(?:[\w.]+: )?(Hidden Decoding: .*)", re.MULTILINE)
 _POLL_SECONDS = 0.02
 _EXIT_WAIT_SECONDS = 30.0
 _PR_SET_PDEATHSIG = 1
@@ -58,6 +60,11 @@ class LoggedProcess:
 
     def has_crashed(self) -> bool:
         return self.popen.poll() is not None or bool(_CRASH.search(self.output()))
+
+    def refusal(self) -> str | None:
+        """The one line with which the patched server refused to start."""
+        found = _REFUSAL.search(self.output())
+        return found[1] if found else None
 
     def last_error(self) -> str | None:
         """The line of the log that best says why the server died."""

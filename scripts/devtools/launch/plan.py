@@ -11,12 +11,12 @@ from pathlib import Path
 
 from devtools import project
 from devtools.envs.venvs import Venv
-from devtools.project import MODELS, SetupError
+from devtools.launch.local import CPU_ENGINE, HOST, LOOPBACK, meeting_in
+from devtools.project import LOGS, MODELS, SetupError
 from devtools.steps import run, say
 
 DEMO_MODEL = MODELS / "demo"
 
-_HOST = "127.0.0.1"
 _CPU_FLAGS = "--device cpu --attention-backend torch_native --dtype float32 --max-total-tokens 4096"
 _DEMO_NOTICE = (
     "No MODEL was given, so this serves the demo: SmolLM2-135M-Instruct converted to Hidden "
@@ -30,35 +30,34 @@ class Launch:
     flags: list[str]
     variables: dict[str, str]  # defaults, which the user's own environment overrides
     is_demo: bool
+    log: Path
 
 
 def plan_launch(model: str, port: str, user_flags: list[str]) -> Launch:
     """Our defaults, then the user's flags: sglang lets the last of a repeated flag win."""
-    place = ["--model-path", model or str(DEMO_MODEL), "--host", _HOST, "--port", port]
-    chosen = _read_flags([*place, *user_flags])
+    place = ["--model-path", model or str(DEMO_MODEL), "--host", HOST, "--port", port]
+    chosen = read_flags([*place, *user_flags])
     is_demo = chosen.model_path == str(DEMO_MODEL)
     if not is_demo:
         _check_model(chosen.model_path)
     _check_port(chosen.host, chosen.port)
 
-    variables = {}
-    if chosen.nnodes == 1:
-        # Without the two addresses, sglang probes a public one to learn its own.
-        variables = {"SGLANG_HOST_IP": _HOST, "HOST_IP": _HOST, "GLOO_SOCKET_IFNAME": "lo"}
+    log = LOGS / f"serve-{chosen.port}.log"
+    variables = LOOPBACK if chosen.nnodes == 1 else {}
     on_cpu = chosen.device == "cpu" if chosen.device else not project.has_gpu()
     if not on_cpu:
         project.require_gpu()
-        return Launch("gpu", [*place, *user_flags], variables, is_demo)
+        return Launch("gpu", [*place, *user_flags], variables, is_demo, log)
     flags = [*place, *_CPU_FLAGS.split(), *user_flags]
-    return Launch("cpu", flags, {**variables, **_cpu_variables(chosen)}, is_demo)
+    return Launch("cpu", flags, {**variables, **_cpu_variables(chosen)}, is_demo, log)
 
 
 def prepare_demo(venv: Venv) -> None:
-    run(venv.bin / "scale-seq", "demo-model", DEMO_MODEL)
     say(_DEMO_NOTICE)
+    run(venv.bin / "scale-seq", "demo-model", DEMO_MODEL)
 
 
-def _read_flags(flags: list[str]) -> argparse.Namespace:
+def read_flags(flags: list[str]) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="make serve", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
     )
@@ -67,20 +66,17 @@ def _read_flags(flags: list[str]) -> argparse.Namespace:
     parser.add_argument("--port", type=int)
     parser.add_argument("--device")
     parser.add_argument("--nnodes", type=int, default=1)
-    parser.add_argument("--page-size", type=int, default=1)
+    parser.add_argument("--api-key")
+    parser.add_argument("--ssl-certfile")
     parser.add_argument("--tp-size", "--tp", "--tensor-parallel-size", type=int, default=1)
     parser.add_argument("--dp-size", "--dp", "--data-parallel-size", type=int, default=1)
     return parser.parse_known_args(flags)[0]
 
 
 def _cpu_variables(chosen: argparse.Namespace) -> dict[str, str]:
-    variables = {"SGLANG_USE_CPU_ENGINE": "1", "OMP_NUM_THREADS": "1"}
+    variables = {**CPU_ENGINE, "OMP_NUM_THREADS": "1"}
     if chosen.dp_size == 1:
-        # Ranks meet through a new file, so that two servers cannot race for one port.
-        store = Path(tempfile.gettempdir()) / f"scale-seq-{uuid.uuid4().hex}"
-        variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{store}"
-    if chosen.page_size > 1:
-        variables["TRITON_INTERPRET"] = "1"  # The paged allocator is a Triton kernel.
+        variables |= meeting_in(Path(tempfile.gettempdir(), f"scale-seq-{uuid.uuid4().hex}"))
     if chosen.tp_size > 1:
         variables["SGLANG_NCCL_SO_PATH"] = "/nonexistent"
         variables["SGLANG_CPU_OMP_THREADS_BIND"] = "|".join(map(str, range(chosen.tp_size)))
