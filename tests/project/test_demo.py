@@ -8,7 +8,8 @@ from safetensors.torch import load_file
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
 from scale_seq.errors import ToolError
-from scale_seq.models import demo
+from scale_seq.models import demo, hub, shards
+from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqForCausalLM
 
 THETA = 100_000.0
 
@@ -35,7 +36,7 @@ def llama(tmp_path, monkeypatch):
     (source / "config.json").write_text(json.dumps(settings | {"rope_theta": THETA}))
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         (source / name).write_text("{}")
-    monkeypatch.setattr(demo, "snapshot_download", lambda *_, **__: str(source))
+    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: str(source))
     return LlamaForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
@@ -59,7 +60,7 @@ def test_every_stream_gets_the_table_and_rope_is_stretched(llama, tmp_path):
     demo.build_demo_model(tmp_path / "demo", 4)
     config = json.loads((tmp_path / "demo/config.json").read_text())
     assert config["architectures"] == ["Qwen3ScaleSeqForCausalLM"]
-    assert config["model_type"] == "qwen3_scale_seq" and "auto_map" not in config
+    assert config["model_type"] == "qwen3_scale_seq" and "AutoConfig" in config["auto_map"]
     assert (config["scale_seq_times"], config["rope_scaling"]["factor"]) == (3, 4)
     assert 4 * config["max_position_embeddings"] == llama.config.max_position_embeddings
     weights = load_file(tmp_path / "demo/model.safetensors")
@@ -72,7 +73,7 @@ def test_building_again_needs_no_download_and_changes_nothing(llama, tmp_path, m
     (tmp_path / "demo").mkdir()
     demo.build_demo_model(tmp_path / "demo", 2)
     before = contents(tmp_path)
-    monkeypatch.delattr(demo, "snapshot_download")
+    monkeypatch.delattr(hub, "snapshot_download")
     demo.build_demo_model(tmp_path / "demo", 2)
     with pytest.raises(ToolError, match="with 2 streams, not 4"):
         demo.build_demo_model(tmp_path / "demo", 4)
@@ -80,6 +81,21 @@ def test_building_again_needs_no_download_and_changes_nothing(llama, tmp_path, m
     (tmp_path / "demo/model.safetensors").unlink()
     with pytest.raises(ToolError, match="lost files"):
         demo.build_demo_model(tmp_path / "demo", 2)
+
+
+def test_a_demo_of_version_0_1_is_left_alone(llama, tmp_path, monkeypatch):
+    """It has no model code. The class reads it all the same."""
+    folder = tmp_path / "demo"
+    demo.build_demo_model(folder, 2)
+    config = json.loads((folder / "config.json").read_text())
+    del config["auto_map"]
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "modeling_qwen3_scale_seq.py").unlink()
+    before = contents(tmp_path)
+    monkeypatch.delattr(hub, "snapshot_download")
+    demo.build_demo_model(folder, 2)
+    assert contents(tmp_path) == before
+    assert Qwen3ScaleSeqForCausalLM.from_pretrained(folder).model.num_streams == 2
 
 
 @pytest.mark.parametrize("name", ["source", "source/config.json"])
@@ -91,18 +107,21 @@ def test_other_files_are_never_overwritten(llama, tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("step", "fault", "raised"),
+    ("module", "step", "fault", "raised"),
     [
-        ("snapshot_download", ConnectionError("no route"), ToolError),
-        ("save_file", KeyboardInterrupt(), KeyboardInterrupt),
+        (hub, "snapshot_download", ConnectionError("no route"), ToolError),
+        (demo, "save_file", KeyboardInterrupt(), KeyboardInterrupt),
+        (shards, "save_file", KeyboardInterrupt(), KeyboardInterrupt),
     ],
 )
-def test_a_build_that_stops_leaves_nothing(llama, tmp_path, monkeypatch, step, fault, raised):
+def test_a_build_that_stops_leaves_nothing(
+    llama, tmp_path, monkeypatch, module, step, fault, raised
+):
     def fail(*_, **__):
         raise fault
 
     before = contents(tmp_path)
-    monkeypatch.setattr(demo, step, fail)
+    monkeypatch.setattr(module, step, fail)
     with pytest.raises(raised):
         demo.build_demo_model(tmp_path / "demo", 2)
     assert contents(tmp_path) == before

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import json
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import click
@@ -44,15 +49,96 @@ def demo_model_command(folder: Path, streams: int) -> None:
 
     It shows the plumbing, not the method's gain in quality.
     """
-    try:
+    with _needs_extra("demo", "The demo model"):
         from scale_seq.models.demo import build_demo_model
 
+    with _unwind_when_terminated():
         build_demo_model(folder, streams)
-    except ModuleNotFoundError as error:
+
+
+@click.command("expand")
+@click.argument("source")
+@click.argument("folder", metavar="DEST", type=PATH)
+@click.option(
+    "--streams", required=True, type=click.IntRange(1, 64), help="n, the tables that DEST has."
+)
+def expand_command(source: str, folder: Path, streams: int) -> None:
+    """Give a Qwen3 or a Hidden Decoding checkpoint more streams.
+
+    SOURCE is a folder or a Hub name, and DEST a new folder. The new tables are copies and RoPE is
+    scaled to match, so the model still talks. It gains from its streams only by training.
+    """
+    with _needs_extra("models", "`expand`"):
+        from scale_seq.models.expand import expand
+
+    with _unwind_when_terminated():
+        expand(source, folder, streams)
+    click.echo(f"{folder} holds the model, with {streams} streams.")
+
+
+@click.command("verify")
+@click.argument("model")
+@click.option("--url", default="http://127.0.0.1:30000", show_default=True, help="The server.")
+@click.option("--api-key", envvar="SCALE_SEQ_API_KEY", show_envvar=True, help="The server's key.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+@click.option(
+    "--tokens",
+    default=192,
+    show_default=True,
+    type=click.IntRange(8, 32_768),
+    help="The length of the conversation that is compared.",
+)
+@click.option("--seed", default=0, show_default=True, help="Picks the prompts' tokens.")
+@click.option(
+    "--timeout",
+    default=600,
+    show_default=True,
+    type=click.IntRange(1, 86_400),
+    metavar="SECONDS",
+    help="How long to wait for each answer.",
+)
+def verify_command(
+    model: str, url: str, api_key: str | None, as_json: bool, tokens: int, seed: int, timeout: int
+) -> None:
+    """Check that a running server gives a checkpoint's true log-probabilities.
+
+    MODEL is a folder or a Hub name. Two requests cover prefill, decode and a reused prefix. Exits 0
+    on a match, 1 on a mismatch, and 2 if it could not run.
+    """
+    try:
+        with _needs_extra("models", "`verify`"):
+            from scale_seq.models.verify.compare import compare
+            from scale_seq.models.verify.server import Server
+
+        report = compare(model, Server(url, api_key, timeout), tokens, seed)
+    except (Exception, KeyboardInterrupt) as error:  # Python would exit 1, which means a mismatch.
+        message = str(error) if isinstance(error, ToolError) else f"Could not finish: {error!r}"
+        if as_json:
+            click.echo(json.dumps({"verdict": "error", "message": message}, indent=2))
+        raise ToolError(message) from None
+    click.echo(json.dumps(report.as_json(), indent=2) if as_json else report)
+    raise SystemExit(int(not report.matches))
+
+
+@contextmanager
+def _needs_extra(extra: str, subject: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError as error:
         raise ToolError(
-            f"The demo model needs {error.name}. Install this package with its `demo` extra: "
-            '`pip install ".[demo]"` in a clone.'
+            f"{subject} needs {error.name}. Install this package with its `{extra}` extra: "
+            f'`pip install ".[{extra}]"` in a clone.'
         ) from None
 
 
-COMMANDS = [doctor_command, demo_model_command]
+@contextmanager
+def _unwind_when_terminated() -> Iterator[None]:
+    """As after Ctrl-C, so that an unfinished folder is removed."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
+COMMANDS = [doctor_command, demo_model_command, expand_command, verify_command]

@@ -1,4 +1,4 @@
-"""Convert a small Llama chat model into a Hidden Decoding checkpoint that still talks."""
+"""The demo model: a small Llama chat model, rewritten as a Qwen3 and then expanded."""
 
 from __future__ import annotations
 
@@ -6,22 +6,23 @@ import json
 import math
 import shutil
 import sys
-import tempfile
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from scale_seq.errors import ToolError
+from scale_seq.models.draft import is_vacant, workspace
+from scale_seq.models.expand import write_expanded
+from scale_seq.models.hub import RETRY, fetch
+from scale_seq.models.shards import INDEX, WHOLE
+from scale_seq.models.source import CONFIG, open_source
 
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
-_CONFIG = "config.json"
-_WEIGHTS = "model.safetensors"
 _COPIED_FILES = (
     "generation_config.json",
     "special_tokens_map.json",
@@ -34,6 +35,7 @@ _COPIED_SETTINGS = (
     "hidden_act",
     "hidden_size",
     "intermediate_size",
+    "max_position_embeddings",
     "num_attention_heads",
     "num_hidden_layers",
     "num_key_value_heads",
@@ -55,34 +57,32 @@ def build_demo_model(folder: Path, streams: int) -> None:
         raise ToolError(f"A model cannot have {streams} streams. Ask for 1 or more.")
     folder = folder.resolve()
     if not _is_built(folder, streams):
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        source = _download()
-        _say(f"Converting it to {streams} streams")
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}-", dir=folder.parent) as scratch:
-            draft = Path(scratch, "model")
-            _convert(source, draft, streams)
-            try:
-                draft.rename(folder)
-            except OSError:
-                if not _is_built(folder, streams):  # by another process, meanwhile
-                    raise
+        llama = _download()
+        with workspace(folder) as work:
+            if not _is_built(folder, streams):  # by another process, meanwhile
+                _say(f"Converting it to {streams} streams")
+                _convert(llama, work / "qwen3")
+                (work / "demo").mkdir()
+                write_expanded(open_source(str(work / "qwen3")), work / "demo", streams)
+                (work / "demo").rename(folder)
     _say(f"{folder} holds the demo model, with {streams} streams.")
 
 
 def _is_built(folder: Path, streams: int) -> bool:
     """False if there is room to build. Raises if the folder holds anything else."""
-    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+    if is_vacant(folder):
         return False
     try:
-        config = json.loads((folder / _CONFIG).read_text())
+        config = json.loads((folder / CONFIG).read_text())
         is_demo, found_streams = config["converted_from"] == SOURCE, config["scale_seq_times"] + 1
     except (OSError, ValueError, KeyError, TypeError):
         is_demo = False
+    weights = INDEX if (folder / INDEX).exists() else WHOLE
     if not is_demo:
         found = "something other than the demo model"
     elif found_streams != streams:
         found = f"the demo model with {found_streams} streams, not {streams}"
-    elif not all((folder / name).is_file() for name in (_WEIGHTS, *_COPIED_FILES)):
+    elif not all((folder / name).is_file() for name in (weights, *_COPIED_FILES)):
         found = "a demo model that has lost files"
     else:
         return True
@@ -91,41 +91,29 @@ def _is_built(folder: Path, streams: int) -> bool:
 
 def _download() -> Path:
     _say(f"Fetching {SOURCE} (270 MB)")
-    names = [_CONFIG, _WEIGHTS, *_COPIED_FILES]
-    way_out = "Check the connection to Hugging Face and run this again: what has arrived is kept."
-    try:
-        source = Path(snapshot_download(SOURCE, revision=_REVISION, allow_patterns=names))
-    except Exception as error:  # The hub's errors and its HTTP library's share no narrower base.
-        reason = str(error).strip().partition("\n")[0]
-        raise ToolError(f"Could not download {SOURCE} ({reason}). {way_out}") from error
-    # Offline, the hub hands back whatever part of the model it has.
+    names = [CONFIG, WHOLE, *_COPIED_FILES]
+    source = fetch(SOURCE, names, _REVISION)
     if missing := [name for name in names if not (source / name).is_file()]:
-        raise ToolError(f"Could not download {', '.join(missing)} of {SOURCE}. {way_out}")
+        raise ToolError(f"Could not download {', '.join(missing)} of {SOURCE}. {RETRY}")
     return source
 
 
-def _convert(source: Path, destination: Path, streams: int) -> None:
-    config = _convert_config(json.loads((source / _CONFIG).read_text()), streams)
-    weights = _convert_weights(load_file(source / _WEIGHTS), config)
+def _convert(source: Path, destination: Path) -> None:
+    config = _convert_config(json.loads((source / CONFIG).read_text()))
+    weights = _convert_weights(load_file(source / WHOLE), config)
     destination.mkdir()
-    (destination / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    save_file(weights, destination / _WEIGHTS, metadata={"format": "pt"})
-    shutil.copymode(destination / _CONFIG, destination / _WEIGHTS)  # safetensors writes it private
+    (destination / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    save_file(weights, destination / WHOLE, metadata={"format": "pt"})
     for name in _COPIED_FILES:
         shutil.copyfile(source / name, destination / name)
 
 
-def _convert_config(llama: dict[str, Any], streams: int) -> dict[str, Any]:
+def _convert_config(llama: dict[str, Any]) -> dict[str, Any]:
     return {
-        "architectures": ["Qwen3ScaleSeqForCausalLM"],
-        "model_type": "qwen3_scale_seq",
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
         "converted_from": SOURCE,
-        "scale_seq_times": streams - 1,
         "head_dim": llama["hidden_size"] // llama["num_attention_heads"],
-        # Rows advance n positions a token. This keeps tokens as far apart as they were in training.
-        "rope_scaling": {"rope_type": "linear", "factor": float(streams)},
-        # sglang multiplies this by that factor, and the model reads no more tokens than before.
-        "max_position_embeddings": llama["max_position_embeddings"] // streams,
         "torch_dtype": "bfloat16",  # float16 cannot hold the shrunken projections
         **{name: llama[name] for name in _COPIED_SETTINGS},
     }
@@ -141,9 +129,6 @@ def _convert_weights(
             prefix = f"model.layers.{layer}.self_attn.{side}"
             weights[f"{prefix}_proj.weight"] = llama[f"{prefix}_proj.weight"] * np.float32(_SHRINK)
             weights[f"{prefix}_norm.weight"] = norm
-    table = llama["model.embed_tokens.weight"]
-    for extra in range(config["scale_seq_times"]):
-        weights[f"model.scale_seq_embed_tokens_list.{extra}.weight"] = table
     return {name: array.astype(ml_dtypes.bfloat16, copy=False) for name, array in weights.items()}
 
 

@@ -1,0 +1,198 @@
+# SPDX-License-Identifier: Apache-2.0
+"""Hidden Decoding Qwen3 for transformers.
+
+A token becomes n rows, one from each embedding table, and the head reads the last. Whatever goes
+in or comes out counts tokens: ids, masks, positions, labels, logits, hidden states and the cache.
+
+This file is copied into checkpoints, so it imports only torch and transformers.
+"""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Cache, DynamicCache, Qwen3Config, Qwen3ForCausalLM, Qwen3Model
+from transformers.modeling_outputs import BaseModelOutputWithPast
+from transformers.models.qwen3.modeling_qwen3 import Qwen3PreTrainedModel
+from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
+
+# What flash attention is told about packed sequences.
+_PACKED_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
+
+class Qwen3ScaleSeqConfig(Qwen3Config):
+    """Qwen3's config plus `scale_seq_times`, the number of extra embedding tables."""
+
+    model_type = "qwen3_scale_seq"
+    _auto_class = "AutoConfig"  # so that `save_pretrained` writes this file too
+
+    scale_seq_times: int = 0
+
+    def __post_init__(self, **kwargs: Any) -> None:
+        self.scale_seq_times = int(self.scale_seq_times)
+        # transformers lets a `rope_scaling` that was added by hand reset the base to 10,000.
+        theta = (self.rope_parameters or {}).get("rope_theta")
+        if theta and kwargs.get("rope_scaling"):
+            kwargs["rope_scaling"] = {"rope_theta": theta, **kwargs["rope_scaling"]}
+        super().__post_init__(**kwargs)
+
+
+class _RowCache:
+    """Shows the layers a cache in rows. The cache itself holds a token's n rows in one entry.
+
+    So its length, `crop` and a static cache's size all count tokens, as `generate` assumes.
+    """
+
+    def __init__(self, cache: Cache, num_streams: int) -> None:
+        self.cache, self.num_streams = cache, num_streams
+        self.is_compileable = cache.is_compileable
+
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int
+    ) -> tuple[torch.Tensor, ...]:
+        """[batch, heads, rows, head_dim] in and out; [batch, heads, tokens, n * head_dim] kept."""
+        batch, heads, _, head_dim = keys.shape
+        wide = (x.reshape(batch, heads, -1, self.num_streams * head_dim) for x in (keys, values))
+        kept = self.cache.update(*wide, layer_idx)
+        return tuple(x.reshape(batch, heads, -1, head_dim) for x in kept)
+
+    def get_seq_length(self, layer_idx: int = 0) -> int:
+        return self.cache.get_seq_length(layer_idx) * self.num_streams
+
+    get_query_offset = get_seq_length
+
+    def get_mask_sizes(self, num_rows: int, layer_idx: int) -> tuple[int, ...]:
+        sizes = self.cache.get_mask_sizes(num_rows // self.num_streams, layer_idx)
+        return tuple(size * self.num_streams for size in sizes)
+
+
+def _mask_in_rows(mask: torch.Tensor, num_streams: int, num_cached_tokens: int) -> torch.Tensor:
+    """From [batch, keys] or [batch, heads, queries, keys], in tokens."""
+    mask = mask.repeat_interleave(num_streams, dim=-1)
+    if mask.ndim == 2:
+        return mask
+    mask = mask.repeat_interleave(num_streams, dim=-2)
+    queries, keys = (torch.arange(size, device=mask.device) for size in mask.shape[-2:])
+    queries = queries[:, None] + num_cached_tokens * num_streams
+    later_in_own_token = (keys > queries) & (keys // num_streams == queries // num_streams)
+    hidden = torch.finfo(mask.dtype).min if mask.is_floating_point() else 0
+    return mask.masked_fill(later_in_own_token, hidden)
+
+
+class Qwen3ScaleSeqPreTrainedModel(Qwen3PreTrainedModel):
+    config: Qwen3ScaleSeqConfig
+    config_class = Qwen3ScaleSeqConfig
+
+    def resize_token_embeddings(
+        self,
+        new_num_tokens: int | None = None,
+        pad_to_multiple_of: int | None = None,
+        mean_resizing: bool = True,
+    ) -> nn.Embedding:
+        """Resize every table, and return the first."""
+        first = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
+        tables = self.base_model.scale_seq_embed_tokens_list
+        for index, table in enumerate(tables):
+            tables[index] = self._get_resized_embeddings(
+                table, self.config.vocab_size, mean_resizing=mean_resizing
+            )
+        return first
+
+
+class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
+    _auto_class = "AutoModel"
+
+    def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
+        if set(config.layer_types) != {"full_attention"}:
+            raise ValueError("Hidden Decoding has no sliding window; set use_sliding_window false.")
+        super().__init__(config)
+        self.num_streams = config.scale_seq_times + 1
+        self.scale_seq_embed_tokens_list = nn.ModuleList(
+            nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
+            for _ in range(config.scale_seq_times)
+        )
+        self.post_init()
+
+    def embed(self, input_ids: torch.Tensor) -> torch.Tensor:
+        """[batch, tokens] to [batch, tokens, n, hidden], the shape that `inputs_embeds` has."""
+        first = self.embed_tokens(input_ids)
+        others = (table(input_ids).to(first) for table in self.scale_seq_embed_tokens_list)
+        return torch.stack([first, *others], dim=-2)
+
+    @can_return_tuple
+    @merge_with_config_defaults
+    def forward(
+        self,
+        input_ids: torch.Tensor | None = None,
+        attention_mask: torch.Tensor | None = None,
+        position_ids: torch.Tensor | None = None,
+        past_key_values: Cache | None = None,
+        inputs_embeds: torch.Tensor | None = None,
+        use_cache: bool | None = None,
+        **kwargs: Any,
+    ) -> BaseModelOutputWithPast:
+        n = self.num_streams
+        rows = self._rows(input_ids, inputs_embeds)
+        cache = past_key_values
+        if use_cache and cache is None:
+            cache = DynamicCache(config=self.config)
+        if attention_mask is not None:
+            num_cached_tokens = 0 if cache is None else cache.get_seq_length()
+            attention_mask = _mask_in_rows(attention_mask, n, num_cached_tokens)
+        if position_ids is not None:
+            streams = torch.arange(n, device=position_ids.device)
+            position_ids = (position_ids[..., None] * n + streams).flatten(-2)
+        kwargs |= {key: kwargs[key] * n for key in _PACKED_LENGTHS if kwargs.get(key) is not None}
+
+        body = super().forward(
+            inputs_embeds=rows,
+            attention_mask=attention_mask,
+            position_ids=position_ids,
+            past_key_values=None if cache is None else _RowCache(cache, n),
+            use_cache=use_cache,
+            return_dict=True,
+            **kwargs,
+        )
+
+        last = slice(n - 1, None, n)
+        states, weights = body.hidden_states, body.attentions
+        return BaseModelOutputWithPast(
+            last_hidden_state=body.last_hidden_state[:, last].contiguous(),
+            past_key_values=cache if use_cache else None,
+            hidden_states=states and tuple(x if x is None else x[:, last] for x in states),
+            # How much a token's last row attends to all the rows of each token.
+            attentions=weights
+            and tuple(x[:, :, last].unflatten(-1, (-1, n)).sum(-1) for x in weights),
+        )
+
+    def _rows(self, input_ids: torch.Tensor | None, embeds: torch.Tensor | None) -> torch.Tensor:
+        """[batch, tokens * n, hidden]"""
+        if input_ids is not None and embeds is None:
+            return self.embed(input_ids).flatten(1, 2)
+        if input_ids is not None or embeds is None:
+            raise ValueError("Give either input_ids or inputs_embeds.")
+        if embeds.shape[2:] != (self.num_streams, self.config.hidden_size):
+            raise ValueError(
+                f"inputs_embeds has shape {list(embeds.shape)}, but a token has a row from each "
+                f"table: give [batch, tokens, {self.num_streams}, {self.config.hidden_size}], as "
+                "`model.model.embed(input_ids)` returns it."
+            )
+        return embeds.flatten(1, 2)
+
+
+class Qwen3ScaleSeqForCausalLM(Qwen3ScaleSeqPreTrainedModel, Qwen3ForCausalLM):
+    """Qwen3's own head, loss and `generate`, since the body gives one state a token."""
+
+    _auto_class = "AutoModelForCausalLM"
+
+    def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
+        Qwen3PreTrainedModel.__init__(self, config)  # Qwen3ForCausalLM's would build a plain body
+        self.model = Qwen3ScaleSeqModel(config)
+        self.vocab_size = config.vocab_size
+        self.lm_head = nn.Linear(config.hidden_size, config.vocab_size, bias=False)
+        self.post_init()
+
+    @staticmethod
+    def create_masks_for_generate(attention_mask: torch.Tensor | None, **_: Any) -> Any:
+        """Leave a static cache's mask to the body, which knows the rows."""
+        return attention_mask

@@ -1,0 +1,1 @@
+"""Compare a running server with a checkpoint."""

@@ -1,0 +1,87 @@
+"""A checkpoint's own log-probabilities, on the CPU, with one layer in memory at a time."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from tqdm import trange
+from transformers import Qwen3Config
+from transformers.models.qwen3 import modeling_qwen3 as qwen3
+
+from scale_seq.models.source import HEAD, Source, table_name
+from scale_seq.models.verify.rounding import Precision
+from scale_seq.models.verify.server import Transcript
+
+_HEAD_CHUNK_TOKENS = 8192  # of the vocabulary
+
+
+@torch.no_grad()
+def score(
+    source: Source, transcript: Transcript, precision: Precision
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """A value for each of the transcript's scores: in float32, and rounded to `precision`."""
+    config, n = _body_config(source), source.num_streams
+    ids = transcript.token_ids
+    tables = [_tensor(source.read(table_name(stream))[ids]) for stream in range(n)]
+    exact = torch.stack(tables, dim=1).flatten(0, 1)[None]  # [1, tokens * n, hidden]
+    rounded = precision.round(exact)
+    rotations = qwen3.Qwen3RotaryEmbedding(config)(exact, torch.arange(len(ids) * n)[None])
+
+    for index in trange(config.num_hidden_layers, desc="Scoring", leave=False, disable=None):
+        with torch.device("meta"):
+            layer = qwen3.Qwen3DecoderLayer(config, index)
+        _load(layer, source, f"model.layers.{index}")
+        exact = layer(exact, position_embeddings=rotations)  # causal, since it has no mask
+        if precision.is_exact:
+            rounded = exact
+        else:
+            precision.impose(layer)
+            rounded = layer(rounded, position_embeddings=rotations, past_key_values=precision)
+    del layer
+
+    norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
+    _load(norm, source, "model.norm")
+    exact, rounded = (norm(rows[0, n - 1 :: n]) for rows in (exact, rounded))
+    head = source.read(table_name(0) if config.tie_word_embeddings else HEAD)
+    wanted = [(entry.position - 1, entry.token_id) for entry in transcript.scores]
+    return _logprobs(exact, head, wanted, Precision()), _logprobs(rounded, head, wanted, precision)
+
+
+def _body_config(source: Source) -> Qwen3Config:
+    other_spellings = ("model_type", "rope_scaling", "rope_theta", "dtype", "torch_dtype")
+    settings = {key: value for key, value in source.config.items() if key not in other_spellings}
+    settings |= {"rope_parameters": source.rope, "attn_implementation": "sdpa"}
+    return Qwen3Config(**copy.deepcopy(settings))
+
+
+def _load(module: nn.Module, source: Source, prefix: str) -> None:
+    weights = {name: _tensor(source.read(f"{prefix}.{name}")) for name in module.state_dict()}
+    module.eval().load_state_dict(weights, assign=True)
+
+
+def _logprobs(
+    states: torch.Tensor,
+    head: NDArray[Any],
+    wanted: Sequence[tuple[int, int]],
+    precision: Precision,
+) -> torch.Tensor:
+    """From states [tokens, hidden], for each (state's index, token id) that is wanted."""
+    indices, token_ids = torch.tensor(wanted).unbind(1)
+    states, picked, sums = precision.round(states), torch.empty(len(wanted)), []
+    for first in range(0, len(head), _HEAD_CHUNK_TOKENS):
+        weights = precision.round(_tensor(head[first : first + _HEAD_CHUNK_TOKENS]))
+        logits = precision.round(states @ weights.T)
+        here = (first <= token_ids) & (token_ids < first + len(weights))
+        picked[here] = logits[indices[here], token_ids[here] - first]
+        sums.append(logits.logsumexp(-1))
+    return picked - torch.stack(sums).logsumexp(0)[indices]
+
+
+def _tensor(array: NDArray[Any]) -> torch.Tensor:
+    return torch.from_numpy(array.astype(np.float32))
