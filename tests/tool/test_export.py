@@ -114,6 +114,19 @@ def test_export_does_not_undo_another_checkouts_export(mini, ours):
     assert registry == (mini.work / SRT / "registry.py").read_text()
 
 
+def test_export_after_patches_were_reset_names_the_way_to_write_again(mini):
+    before = shutil.copytree(mini.patches, mini.root / "before")
+    append(mini.work / SRT / "args.py")
+    commit_all(mini.work, message("args: add one"))
+    mini.run("export", "work")
+    shutil.rmtree(mini.patches)
+    before.rename(mini.patches)
+    output = mini.run("export", "work")
+    assert "Left out hooks/args.patch" in output and "--force puts it back" in output
+    mini.run("export", "--force", "work")
+    assert mini.listing()[-1] == "hooks/args.patch"
+
+
 def test_file_in_no_series_is_not_overwritten(mini):
     write_files(mini.patches, {"hooks/args.patch": "Half written.\n"})
     append(mini.work / SRT / "args.py")

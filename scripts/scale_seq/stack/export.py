@@ -110,7 +110,10 @@ def _warnings(merge: Merge) -> list[str]:
         if (missing := patch.missing_header_parts())
     ]
     if merge.kept:
-        warnings.append(f"Kept the newer {name_some(merge.kept)}, which this checkout lacks.")
+        warnings.append(
+            f"Kept the newer {name_some(merge.kept)}, which this checkout lacks. If patches/ was "
+            "reset since your last export, --force writes the checkout's version again."
+        )
     affected: dict[str, list[str]] = {}
     for stored in draft.stack.all_series():
         diffs = {patch.diff for patch in stored.patches}

@@ -109,8 +109,13 @@ class Merge:
             and _is_left_alone(commit, known)
             and not (self.force and change.is_changed_elsewhere)
         ):
-            if change.is_changed_elsewhere:
-                self.kept.append(entry.name if entry else f"removal of {change.family}")
+            if entry is None:
+                self.warnings.append(
+                    f"Left out {change.family}: this checkout has not changed it, and the series "
+                    f"of sglang {self.version} lacks it. --force puts it back."
+                )
+            elif change.is_changed_elsewhere:
+                self.kept.append(entry.name)
         elif self._may_overwrite(change, commit.patch):
             entry = self._revise(change, commit, spreads=not has_new_range)
             known = Known(fingerprint(entry.content), commit.patch.content)
