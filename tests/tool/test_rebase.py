@@ -1,13 +1,13 @@
 """rebase, on miniature releases that each change upstream in a known way."""
 
 import ast
+import json
 
 import pytest
 
 from scale_seq.rebase.calls import calls_still_fit
-from scale_seq.rebase.symbols import Symbol
-from tool.helpers import edit, git, refusal, snapshot
-from tool.miniature import UPSTREAM
+from tool.helpers import commit_all, edit, git, refusal, snapshot
+from tool.miniature import UPSTREAM, message
 
 LAYERS = UPSTREAM["srt/layers.py"]
 WITHOUT_ROTATE = LAYERS[LAYERS.index("class Base") :]
@@ -17,7 +17,8 @@ class Schedule:
 
 class Args: ...
 
-Args = assemble(Args, [Schedule])
+PARTS = [Schedule]
+Args = assemble(Args, PARTS)
 """
 
 
@@ -36,7 +37,7 @@ def test_latest_is_downloaded_and_patches_are_untouched(mini):
     mini.publish("2.0")
     before = snapshot(mini.patches)
     output = mini.run("rebase", "--onto", "latest")
-    assert "from sglang 1.0 onto 2.0: 3 clean, 0 merged, 0 in conflict" in output
+    assert "from sglang 1.0 onto 2.0: 4 clean, 0 merged, 0 in conflict" in output
     assert snapshot(mini.patches) == before
 
 
@@ -49,10 +50,10 @@ def test_every_patch_gets_a_verdict_even_after_a_conflict(mini):
     changes = changed("srt/pool.py", "value 10", "value ten")
     changes |= changed("srt/registry.py", "backend_8 = 8", "backend_8 = 88")
     output = rebase(mini, changes, code=1)
-    assert "clean     common/model.patch" in output
-    assert "conflict  2.0/kv-pool.patch\n            srt/pool.py\n" in output
-    assert "merged    2.0/registry.patch\n            Drop when: the test is gone.\n" in output
-    row = "| `2.0/kv-pool.patch` | conflict | srt/pool.py<br>Drop when: the test is gone. |"
+    assert "clean     core/model.patch" in output
+    assert "conflict  hooks/kv-pool.patch\n            srt/pool.py\n" in output
+    assert "merged    hooks/registry.patch\n            Drop when: the test is gone.\n" in output
+    row = "| `hooks/kv-pool.patch` | conflict | srt/pool.py<br>Drop when: the test is gone. |"
     assert row in (mini.root / "out.md").read_text()
 
 
@@ -117,11 +118,8 @@ def test_a_new_optional_parameter_needs_no_work(mini):
     ],
 )
 def test_which_calls_still_fit(new_parameters, source, fits):
-    before, after = (
-        Symbol("sglang", "make", ast.parse(f"def make({names}): ...").body[0])
-        for names in ("size, bias=0, rank=0", new_parameters)
-    )
-    assert calls_still_fit(ast.parse(source), before, after) == fits
+    old, new = ["size", "bias=", "rank="], new_parameters.replace("=0", "=").split(", ")
+    assert calls_still_fit(ast.parse(source), "make", old, new) == fits
 
 
 def test_change_that_upstream_took_is_dropped(mini):
@@ -176,6 +174,7 @@ def test_change_that_upstream_took_is_dropped(mini):
             ["broken    sglang.srt.layers.rotate: gone"],
         ),
         ({"srt/args.py": ASSEMBLED_ARGS}, []),
+        (changed("srt/layers.py", "runner):\n", "runner): ...\n\n    def setup(self):\n"), []),
         ({"srt/layers.py": "from .ops import Backend, rotate\n", "srt/ops.py": LAYERS}, []),
         ({"srt/layers.py": "from sglang.srt.ops import *\n", "srt/ops.py": LAYERS}, []),
         (changed("srt/layers.py", "x, positions", "x: int, positions: int"), []),
@@ -183,7 +182,7 @@ def test_change_that_upstream_took_is_dropped(mini):
 )
 def test_names_that_a_clean_merge_hides(mini, changes, expected):
     output = rebase(mini, changes, code=1 if expected else 0)
-    assert "3 clean" in output
+    assert "4 clean" in output
     assert [
         line for line in output.splitlines() if line.startswith(("broken", "changed"))
     ] == expected
@@ -207,12 +206,55 @@ def test_finishing_a_rebase_adds_a_release_that_apply_picks(mini):
         "Backend\nfrom sglang.srt.rope import rotate",
     )
     assert "No upstream name" in mini.run("rebase", "--recheck", work)
-    git(work, "commit", "--all", "--fixup", "HEAD~2")
+    git(work, "commit", "--all", "--fixup", "HEAD^{/^model}")
     git(work, "rebase", "--interactive", "--autosquash", "upstream")
-    assert "sglang 1.0 also uses common/model.patch" in mini.run("export", work)
+    assert "sglang 1.0 also uses core/model.patch" in mini.run("export", work)
 
     assert '"torch==2.0"' in (mini.patches / "releases.toml").read_text()
     for version in ("1.0", "2.0"):
         assert f"on sglang {version}" in mini.run("apply", mini.install(version))
     mini.run("checkout", "fresh", "--sglang", "2.0")
     assert "up to date" in mini.run("export", "--check", "fresh")
+
+
+def test_checkout_is_whole_and_says_its_own_release(mini):
+    rebase(mini, {}, code=0)
+    work = mini.root / "build/rebase-2.0"
+    srt = work / "python/sglang/srt"
+    assert 'RELEASE = "2.0"' in (srt / "scale_seq/compat/release.py").read_text()
+    assert (srt / "layers.py").read_text() == LAYERS
+    assert git(work, "status", "--short", "--branch") == "## scale-seq"
+
+
+def test_json_has_the_report_and_the_same_exit_code(mini):
+    changes = changed("srt/pool.py", "value 10", "value ten") | {"srt/layers.py": WITHOUT_ROTATE}
+    wheel = mini.publish("2.0", changes)
+    report = json.loads(mini.run("rebase", "--onto", "2.0", "--wheel", wheel, "--json", code=1))
+    assert (report["from"], report["onto"], report["needs_work"]) == ("1.0", "2.0", True)
+    assert [p["name"] for p in report["patches"] if p["verdict"] == "conflict"] == [
+        "hooks/kv-pool.patch"
+    ]
+    assert [(n["name"], n["result"], n["line"]) for n in report["names"]] == [
+        ("sglang.srt.layers.rotate", "broken", 2)
+    ]
+    assert report["requirements"] == ["torch==1.0 is now ==2.0"]
+
+
+def test_a_later_release_lends_its_variant_and_names_its_other_patches(mini):
+    changes = changed("srt/pool.py", "value 10", "value ten")
+    rebase(mini, changes, code=1)
+    work = mini.root / "build/rebase-2.0"
+    git(work, "checkout", "--theirs", "python/sglang/srt/pool.py")
+    git(work, "add", "--all")
+    git(work, "rebase", "--continue")
+    edit(work / "python/sglang/srt/args.py", "= 8", "= 16")
+    commit_all(work, message("chunks: enlarge them", "fixes/chunks.patch"))
+    mini.run("export", work)
+
+    output = mini.run("rebase", "--onto", "1.5", "--wheel", mini.publish("1.5", changes))
+    assert "from sglang 1.0 onto 1.5: 4 clean" in output
+    assert "hooks/kv-pool-2.0.patch\n            in place of hooks/kv-pool.patch" in output
+    assert "a later release has them and they apply: fixes/chunks.patch" in output
+    mini.run("export", "build/rebase-1.5")
+    assert len(list(mini.patches.glob("hooks/kv-pool*"))) == 2
+    assert "'scale_seq'" in mini.applied("1.5", "srt/pool.py")

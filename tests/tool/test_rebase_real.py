@@ -9,7 +9,8 @@ import pytest
 
 from scale_seq.git import Git
 from scale_seq.install.target import find_target
-from scale_seq.rebase.carry import OLD_SERIES_REF, Verdict, rebase
+from scale_seq.rebase.carry import OLD_SERIES_REF, rebase
+from scale_seq.rebase.results import Verdict
 from scale_seq.rebase.symbols import module_name
 from scale_seq.stack.patch import PACKAGE_PREFIX
 from scale_seq.stack.series import Stack
@@ -46,7 +47,7 @@ def test_report_is_true(tmp_path, series):
 
     added = [PACKAGE_PREFIX + path for path, blob in series.stock_blobs.items() if blob is None]
     modules = [module_name(path) for path in added if path.endswith(".py")]
-    changed = {finding.name for finding in report.findings if not finding.breaks_import}
+    changed = {finding.name for finding in report.check.findings if not finding.breaks_import}
     git(folder, "switch", "--detach", OLD_SERIES_REF)
     before = introspect(folder, modules, changed)
     git(folder, "switch", "--detach", "upstream")
@@ -54,5 +55,5 @@ def test_report_is_true(tmp_path, series):
     after = introspect(folder, modules, changed)
 
     assert before["broken"] == [] and before["shapes"]
-    assert set(after["broken"]) == {f.name for f in report.findings if f.breaks_import}
+    assert set(after["broken"]) == {f.name for f in report.check.findings if f.breaks_import}
     assert {n for n, old in before["shapes"].items() if after["shapes"].get(n) != old} == changed

@@ -5,14 +5,9 @@ from __future__ import annotations
 import ast
 from itertools import takewhile
 
-from scale_seq.rebase.symbols import Symbol, parameters
 
-
-def calls_still_fit(tree: ast.Module, before: Symbol, after: Symbol) -> bool:
+def calls_still_fit(tree: ast.Module, qualified_name: str, old: list[str], new: list[str]) -> bool:
     """True only if that is certain: the file passes nothing that came, went or moved."""
-    old, new = parameters(before.node), parameters(after.node)
-    if old is None or new is None:
-        return False
     differing = set(old).symmetric_difference(new) - {"*"}
     if not all(name.endswith("=") for name in differing):
         return False
@@ -24,7 +19,7 @@ def calls_still_fit(tree: ast.Module, before: Symbol, after: Symbol) -> bool:
     old_order, new_order = (
         list(takewhile(lambda name: not name.startswith("*"), names)) for names in (old, new)
     )
-    passed = old_order[: _num_positional(tree, before.name)]
+    passed = old_order[: _num_positional(tree, qualified_name)]
     return passed == new_order[: len(passed)]
 
 

@@ -1,18 +1,23 @@
-"""Carry a series to another sglang release by three-way merge."""
+"""Carry a series to another sglang release, or to a fork, by three-way merge."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from enum import Enum
+import shlex
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.version import Version
 
 from scale_seq.errors import ToolError
 from scale_seq.git import Git, GitError
-from scale_seq.rebase.drift import Finding, find_drift
-from scale_seq.rebase.moves import new_places
+from scale_seq.install.target import Target
+from scale_seq.rebase import forks
+from scale_seq.rebase.drift import find_drift
+from scale_seq.rebase.hooks import TABLE, check_hooks
+from scale_seq.rebase.results import Check, PatchResult, RebaseReport, Verdict
 from scale_seq.rebase.symbols import Revision
+from scale_seq.rebase.trial import applies, try_patch
 from scale_seq.stack import wheels
 from scale_seq.stack.checkout import (
     BASE_REF,
@@ -24,46 +29,28 @@ from scale_seq.stack.checkout import (
     new_repository,
     unpack_built_files,
 )
+from scale_seq.stack.draft import Draft
 from scale_seq.stack.patch import PACKAGE_PREFIX, Patch
-from scale_seq.stack.series import Stack
+from scale_seq.stack.release_patch import release_patch
+from scale_seq.stack.series import Series, Stack
+from scale_seq.transaction import read_if_present
 
 OLD_BASE_REF = "refs/tags/old-upstream"
 OLD_SERIES_REF = "refs/tags/old-stack"
 
 
-class Verdict(Enum):
-    CLEAN = "clean"  # The patch applies as it is.
-    MERGED = "merged"  # It needed a three-way merge, which succeeded.
-    CONFLICT = "conflict"
+def default_folder(version: str) -> Path:
+    return Path("build", f"rebase-{version}")
 
 
-@dataclass(frozen=True)
-class PatchResult:
-    name: str
-    verdict: Verdict
-    notes: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class RebaseReport:
-    old_version: str
-    new_version: str
-    folder: Path
-    patches: list[PatchResult]
-    findings: list[Finding]
-    requirements: list[str]  # How the wheel's own differ, in words.
-
-    @property
-    def has_conflicts(self) -> bool:
-        return any(result.verdict is Verdict.CONFLICT for result in self.patches)
-
-    @property
-    def names_to_adapt(self) -> list[Finding]:
-        return [finding for finding in self.findings if not finding.calls_still_fit]
-
-    @property
-    def needs_work(self) -> bool:
-        return self.has_conflicts or bool(self.names_to_adapt)
+def find_wheel(stack: Stack, onto: str, local_wheel: Path | None = None) -> Path:
+    if onto in stack.releases:
+        return wheels.pinned_wheel(stack.releases[onto], local_wheel)
+    wheel = local_wheel or wheels.unpinned_wheel(onto)
+    version = wheels.release_of(wheel).version
+    if local_wheel and onto not in (wheels.LATEST, version):
+        raise ToolError(f"{wheel} is sglang {version}, not {onto}. Use --onto {version}.")
+    return find_wheel(stack, version, local_wheel) if version in stack.releases else wheel
 
 
 def rebase(
@@ -75,105 +62,126 @@ def rebase(
     local_wheel: Path | None = None,
 ) -> RebaseReport:
     """Leave a checkout of `onto` with the series rebased, or stopped at its first conflict."""
-    new_wheel = _new_wheel(stack, onto, local_wheel)
+    new_wheel = find_wheel(stack, onto, local_wheel)
     new = wheels.release_of(new_wheel)
     old = stack.release(old_version or _nearest_supported(stack, new.version))
-    series = stack.series(old.version)
-    folder = folder or Path("build", f"rebase-{new.version}")
-    old_wheel = wheels.pinned_wheel(old)
+    folder = folder or default_folder(new.version)
     with new_repository(folder) as git:
-        import_wheel(git, old_wheel, old.version, OLD_BASE_REF)
-        import_wheel(git, new_wheel, new.version, BASE_REF)
-        commit_series(git, series, OLD_BASE_REF, new.version)
-        git.run("update-ref", OLD_SERIES_REF, "HEAD")
-        commits = git.lines("rev-list", "--reverse", f"{OLD_BASE_REF}..HEAD")
-
-        # `git rebase` stops at the first conflict, so a trial run on no branch reports on them all.
-        git.run("checkout", "--quiet", "--detach", BASE_REF)
-        results = [
-            _try_patch(git, patch, commit, new.version)
-            for patch, commit in zip(series.patches, commits, strict=True)
-        ]
-        findings, needs = _drift(git, "HEAD"), wheels.requirement_changes(old_wheel, new_wheel)
-        report = RebaseReport(old.version, new.version, folder, results, findings, needs)
-
-        try:
-            git.run("rebase", "--quiet", "--onto", BASE_REF, OLD_BASE_REF, BRANCH)
-        except GitError:
-            if not report.has_conflicts:
-                raise
+        report = _carry(git, stack, old.version, new_wheel, new.version, to_fork=False)
         unpack_built_files(new_wheel, git.folder)
-        Checkout.of(git.folder, new, series, old.version).save()
-    return report
+        Checkout.of(git.folder, new, stack.series(old.version), old.version).save()
+    needs = wheels.requirement_changes(wheels.pinned_wheel(old), new_wheel)
+    return replace(report, folder=folder, requirements=needs)
 
 
-def recheck(checkout: Checkout) -> list[Finding]:
-    """Compare upstream's names again, against the files that a rebased checkout now holds."""
+def rebase_onto_fork(
+    stack: Stack, fork: Target, *, old_version: str | None = None, folder: Path | None = None
+) -> RebaseReport:
+    """Try the series on a copy of the fork, which is kept only if `folder` is given."""
+    version = stack.release(old_version or forks.base_release(stack, fork)).version
+    with tempfile.TemporaryDirectory(prefix="scale-seq-") as scratch:
+        forks.pack(fork, archive := Path(scratch, "fork.zip"))
+        # It gets no record, so that `export` cannot take a fork's patches for the release's.
+        with new_repository(folder or Path(scratch, "checkout")) as git:
+            report = _carry(git, stack, version, archive, version, to_fork=True)
+    return replace(report, folder=folder, fork=fork.package)
+
+
+def recheck(checkout: Checkout) -> Check:
+    """Check the names and the hook table again, as a rebased checkout's files now have them."""
     if checkout.rebased_from is None:
         raise ToolError(f"{checkout.folder} was not made by `scale-seq rebase`. Name one that was.")
     checkout.require_settled()
-    return _drift(checkout.git, None)
-
-
-def _new_wheel(stack: Stack, onto: str, local_wheel: Path | None) -> Path:
-    if onto in stack.releases:
-        return wheels.pinned_wheel(stack.releases[onto], local_wheel)
-    wheel = local_wheel or wheels.unpinned_wheel(onto)
-    version = wheels.release_of(wheel).version
-    if local_wheel and onto not in (wheels.LATEST, version):
-        raise ToolError(f"{wheel} is sglang {version}, not {onto}. Use --onto {version}.")
-    return _new_wheel(stack, version, local_wheel) if version in stack.releases else wheel
+    git = checkout.git
+    ours = git.lines("diff", "--name-only", "--no-renames", "--diff-filter=A", BASE_REF)
+    ours += git.lines("ls-files", "--others", "--exclude-standard")
+    table = read_if_present(git.folder / TABLE)
+    return _check(git, checkout.rebased_from, checkout.release.version, ours, table)
 
 
 def _nearest_supported(stack: Stack, version: str) -> str:
-    ordered = sorted(stack.releases, key=Version)
-    return next((v for v in reversed(ordered) if Version(v) <= Version(version)), ordered[0])
+    earlier = [v for v in stack.releases if Version(v) <= Version(version)]
+    return max(earlier, key=Version) if earlier else min(stack.releases, key=Version)
 
 
-def _drift(git: Git, commit: str | None) -> list[Finding]:
-    added = ("diff", "--name-only", "--no-renames", "--diff-filter=A", BASE_REF)
-    our_paths = git.lines(*added, *([commit] if commit else []))
-    return find_drift(Revision(git, OLD_SERIES_REF), Revision(git, commit), our_paths)
+def _carry(
+    git: Git, stack: Stack, old_version: str, archive: Path, version: str, *, to_fork: bool
+) -> RebaseReport:
+    series = stack.series(old_version)
+    import_wheel(git, wheels.pinned_wheel(stack.release(old_version)), old_version, OLD_BASE_REF)
+    import_wheel(git, archive, version, BASE_REF)
+    commits = _commit_old_series(git, series, version)
+    # A fork gets its release's own series from `apply`, and so no other release's variants.
+    draft = Draft(stack) if stack.has_one_series and not to_fork else None
 
+    results, taken, picks = [], [], []
+    for patch, commit in zip(series.patches, commits, strict=True):
+        if patch.is_generated:
+            patch = release_patch(version)
+        if draft and (variant := _fitting_variant(git, draft, patch)):
+            commit_series(git, Series(version, (variant,)), "HEAD", version)
+            results.append(PatchResult(variant.name, Verdict.CLEAN, (f"in place of {patch.name}",)))
+            patch, commit = variant, git.text("rev-parse", "HEAD")
+        else:
+            results.append(try_patch(git, patch, commit, name_in_release(patch.name, version)))
+        taken.append(patch)
+        picks.append(f"pick {commit} {patch.name}\n")
 
-def _try_patch(git: Git, patch: Patch, commit: str, version: str) -> PatchResult:
-    """Commit the patch on HEAD, leaving out the files in which it conflicts."""
-    name = name_in_release(patch.name, version)
+    ours = [PACKAGE_PREFIX + path for path in Series(version, tuple(taken)).added_paths]
+    # The stack's own table, since it is run, and a fork may hold another.
+    table = git.attempt("cat-file", "blob", f"{OLD_SERIES_REF}:{TABLE}")
+    check = _check(git, old_version, version, ours, table.encode() if table else None)
+    later = _later_patches(git, draft, taken, version) if draft else []
+    report = RebaseReport(check, None, results, [], later)
     try:
-        git.run("apply", "--index", "--whitespace=nowarn", stdin=patch.content)
-        result = PatchResult(name, Verdict.CLEAN)
+        _replay(git, picks)
     except GitError:
-        merged = _merge(git, patch, commit, name)
-        # Upstream has changed this code, and so may have made the patch needless.
-        result = replace(merged, notes=(*merged.notes, *patch.retirement()))
-    git.run("commit", "--quiet", "--allow-empty", "--message", name)
-    return result
-
-
-def _merge(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
-    try:
-        git.run("cherry-pick", "--no-commit", commit)
-    except GitError:
-        conflicted = git.lines("diff", "--name-only", "--diff-filter=U")
-        if not conflicted:
+        if not report.has_conflicts:
             raise
-        notes = tuple(_set_aside(git, patch, commit, path) for path in conflicted)
-        return PatchResult(name, Verdict.CONFLICT, notes)
-    touched = [p.removeprefix(PACKAGE_PREFIX) for p in git.lines("diff", "--cached", "--name-only")]
-    if not touched:
-        return PatchResult(name, Verdict.MERGED, ("upstream has this change, so it is dropped",))
-    renamed = sorted(set(touched) - {change.path for change in patch.changes})
-    return PatchResult(name, Verdict.MERGED, tuple(f"followed a rename to {p}" for p in renamed))
+    return report
 
 
-def _set_aside(git: Git, patch: Patch, commit: str, path: str) -> str:
-    """Take upstream's side of a conflicted file, and describe the conflict."""
-    note = path.removeprefix(PACKAGE_PREFIX)
-    if git.attempt("checkout", "HEAD", "--", path) is None:
-        git.run("rm", "--quiet", "--force", "--", path)
-        note += " was removed upstream"
-    elif note not in {change.path for change in patch.changes}:
-        note += ", as upstream has renamed it"
-    if places := new_places(git, commit, path):
-        note += f" (the lines around the change are now in {' and '.join(places)})"
-    return note
+def _commit_old_series(git: Git, series: Series, version: str) -> list[str]:
+    """Commit the series on its own release, and then check out the new one on no branch."""
+    # Only the files that the series touches are written, and not the old release's thousands.
+    sparse = git.folder / ".git/info/sparse-checkout"
+    sparse.write_text("".join(f"/{PACKAGE_PREFIX}{path}\n" for path in series.paths))
+    git.run("config", "core.sparseCheckout", "true")
+    commit_series(git, series, OLD_BASE_REF, version)
+    git.run("update-ref", OLD_SERIES_REF, "HEAD")
+    git.run("checkout", "--quiet", "--detach", BASE_REF)
+    git.run("sparse-checkout", "disable")
+    sparse.unlink()
+    return git.lines("rev-list", "--reverse", f"{OLD_BASE_REF}..{OLD_SERIES_REF}")
+
+
+def _fitting_variant(git: Git, draft: Draft, patch: Patch) -> Patch | None:
+    """Another release's form of a patch that does not apply, if that form does."""
+    others = [e.patch for e in draft.variants(draft.family(patch.name)) if e.name != patch.name]
+    if not others or applies(git, patch):
+        return None
+    return next((other for other in reversed(others) if applies(git, other)), None)
+
+
+def _later_patches(git: Git, draft: Draft, taken: list[Patch], version: str) -> list[str]:
+    later = [v for v in draft.releases if Version(v) > Version(version)]
+    families = {draft.family(patch.name) for patch in taken}
+    theirs = draft.series(min(later, key=Version)).patches[1:] if later else ()
+    return [p.name for p in theirs if draft.family(p.name) not in families and applies(git, p)]
+
+
+def _check(
+    git: Git, old_version: str, version: str, our_paths: list[str], table: bytes | None
+) -> Check:
+    old, new = Revision(git, OLD_SERIES_REF, old_version), Revision(git, None, version)
+    findings = find_drift(old, new, our_paths)
+    return Check(old_version, version, findings, check_hooks(table, new, old_version))
+
+
+def _replay(git: Git, picks: list[str]) -> None:
+    """A real `git rebase` of these commits, for the maintainer to continue if it stops."""
+    todo = git.folder / ".git/scale-seq-todo"
+    todo.write_text("".join(picks) or "noop\n")
+    scripted = replace(git, variables={"GIT_SEQUENCE_EDITOR": f"mv {shlex.quote(str(todo))}"})
+    options = ("--quiet", "--interactive", "--empty=drop", "--onto", BASE_REF)
+    scripted.run("rebase", *options, OLD_BASE_REF, BRANCH)

@@ -7,21 +7,14 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import Enum
+from importlib.util import resolve_name
+
+import griffe
 
 from scale_seq.rebase.calls import calls_still_fit
-from scale_seq.rebase.symbols import (
-    Function,
-    Import,
-    Module,
-    Revision,
-    Symbol,
-    defined_names,
-    in_sglang,
-    module_name,
-    parameters,
-)
+from scale_seq.rebase.symbols import Revision, module_name, parameters
 from scale_seq.stack.patch import PACKAGE_PREFIX
 
 
@@ -44,131 +37,163 @@ class Finding:
 
 def find_drift(old: Revision, new: Revision, our_paths: list[str]) -> list[Finding]:
     """Check our files as `new` has them. Each upstream name is reported once for each use."""
-    comparison = _Comparison(old, new, {module_name(p) for p in our_paths if p.endswith(".py")})
+    ours = {module_name(path) for path in our_paths if path.endswith(".py")}
     findings: dict[tuple[Use, str], Finding] = {}
-    for name in sorted(comparison.ours):
-        if module := new.module(name):
-            for finding in comparison.check(module):
-                # Every broken import needs its own edit, so each file's is listed.
-                place = finding.path if finding.breaks_import else ""
-                key = (finding.use, place + finding.name)
-                if key not in findings or findings[key].calls_still_fit > finding.calls_still_fit:
-                    findings[key] = finding
+    for name in sorted(ours & new.paths.keys()):
+        for finding in _Comparison(_File(old, name, ours), _File(new, name, ours)).check():
+            # Every broken import needs its own edit, so each file's is listed.
+            place = finding.path if finding.breaks_import else ""
+            key = (finding.use, place + finding.name)
+            if key not in findings or findings[key].calls_still_fit > finding.calls_still_fit:
+                findings[key] = finding
     overridden = {f.name for f in findings.values() if f.use is Use.OVERRIDES}
     kept = (f for f in findings.values() if f.use is not Use.USES or f.name not in overridden)
     return sorted(kept, key=lambda f: (not f.breaks_import, f.calls_still_fit, f.path, f.line))
 
 
+class _File:
+    """One of our modules in one revision. griffe does not read functions' bodies, so this does."""
+
+    def __init__(self, revision: Revision, name: str, ours: set[str]) -> None:
+        self.revision, self.name, self.ours = revision, name, ours
+        self.path = revision.paths.get(name, "")
+        self.tree = revision.syntax(name) if self.path else ast.Module([], [])
+        self._names = dict(pair for node in ast.walk(self.tree) for pair in self.imports(node))
+        classes = (node.name for node in self.tree.body if isinstance(node, ast.ClassDef))
+        self._names |= {own: f"{name}.{own}" for own in classes}
+
+    def imports(self, node: ast.AST) -> Iterator[tuple[str, str]]:
+        """The local names that an import statement binds, and to what."""
+        if isinstance(node, ast.Import):
+            yield from ((alias.asname or alias.name, alias.name) for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            package = module_name(self.path.rpartition("/")[0])
+            origin = resolve_name("." * node.level + (node.module or ""), package)
+            for alias in node.names:
+                yield alias.asname or alias.name, f"{origin}.{alias.name}".removesuffix(".*")
+
+    def evaluate(self, expression: ast.AST) -> griffe.Object | None:
+        """What a name, a dotted name or a type annotation stands for."""
+        match expression:
+            case ast.Name(id=name) | ast.Constant(value=str(name)) if name in self._names:
+                return self.revision.definition(self._names[name])
+            case ast.Attribute(value=value, attr=name):
+                if isinstance(owner := self.evaluate(value), griffe.Module):
+                    return self.revision.definition(f"{owner.path}.{name}")
+            case ast.Subscript(value=ast.Name(id="Optional"), slice=inner) | ast.BinOp(left=inner):
+                return self.evaluate(inner)
+            case ast.Subscript(value=generic):
+                return self.evaluate(generic)
+        return None
+
+    def upstream_classes(self, expressions: list[ast.expr]) -> list[griffe.Class]:
+        classes = (c for c in map(self.evaluate, expressions) if isinstance(c, griffe.Class))
+        return [a for c in classes for a in (c, *c.mro()) if a.module.path not in self.ours]
+
+
 @dataclass(frozen=True)
 class _Comparison:
-    old: Revision
-    new: Revision
-    ours: set[str]
+    old: _File
+    new: _File
 
-    def check(self, module: Module) -> Iterator[Finding]:
-        for node in ast.walk(module.tree):
-            for _, wanted in module.imports(node):
-                yield from self._check_import(module, node, wanted)
+    def check(self) -> Iterator[Finding]:
+        for node in ast.walk(self.new.tree):
+            for _, wanted in self.new.imports(node):
+                yield from self._check_import(node, wanted)
             if isinstance(node, ast.ClassDef):
-                yield from self._check_subclass(module, node)
-            elif isinstance(node, Function):
-                yield from self._check_arguments(module, node)
+                yield from self._check_subclass(node)
+            elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+                yield from self._check_arguments(node)
             elif isinstance(node, ast.Call):
-                yield from self._check_member(module, node, Use.USES, [node.func], "__init__")
+                yield from self._check_member(node, Use.USES, [node.func], "__init__")
             elif isinstance(node, ast.Attribute):
-                yield from self._check_member(module, node, Use.USES, [node.value], node.attr)
-                owner = self.new.evaluate(module, node.value)
-                if owner and not owner.name:
-                    yield from self._check_import(module, node, Import(owner.module, node.attr))
+                yield from self._check_member(node, Use.USES, [node.value], node.attr)
+                owner = self.new.evaluate(node.value)
+                if isinstance(owner, griffe.Module) and not node.attr.startswith("__"):
+                    yield from self._check_import(node, f"{owner.path}.{node.attr}")
 
-    def _check_import(self, module: Module, node: ast.AST, wanted: Import) -> Iterator[Finding]:
-        if not in_sglang(wanted.module) or self.ours & {wanted.module, str(wanted)}:
+    def _check_import(self, node: ast.AST, wanted: str) -> Iterator[Finding]:
+        if not wanted.startswith("sglang."):
             return
-        if wanted.name == "*":
-            wanted = Import(wanted.module)
-        if self.new.resolve(wanted) is None:
-            places = self.new.places_of(wanted)
+        if not self.new.revision.can_import(wanted):
+            places = [place.rpartition(".")[0] for place in self.new.revision.places_of(wanted)]
             change = f"moved to {' or '.join(places[:3])}" if places else "gone"
-            yield _finding(module, node, Use.IMPORTS, str(wanted), change, breaks_import=True)
-        before, after = (r.resolve(wanted, follow_moves=True) for r in (self.old, self.new))
-        if before and after:
-            yield from _check_signature(module, node, Use.USES, before, after)
+            yield self._finding(node, Use.IMPORTS, wanted, change, breaks_import=True)
+        before, after = (file.revision.definition(wanted) for file in (self.old, self.new))
+        if before is not None and after is not None and after.module.path not in self.new.ours:
+            yield from self._check_signature(node, Use.USES, before.name, before, after)
 
-    def _check_subclass(self, module: Module, definition: ast.ClassDef) -> Iterator[Finding]:
-        own = defined_names(definition)
-        for name, node in own.items():
-            yield from self._check_member(module, node, Use.OVERRIDES, definition.bases, name)
+    def _check_subclass(self, definition: ast.ClassDef) -> Iterator[Finding]:
+        own = dict(_defined_in(definition))
+        for name, line in own.items():
+            yield from self._check_member(line, Use.OVERRIDES, definition.bases, name)
         for node in ast.walk(definition):
             match node:
                 case ast.Attribute(value=ast.Name(id="self" | "cls")) if node.attr not in own:
-                    yield from self._check_member(
-                        module, node, Use.USES, definition.bases, node.attr
-                    )
+                    yield from self._check_member(node, Use.USES, definition.bases, node.attr)
                 case ast.Attribute(value=ast.Call(func=ast.Name(id="super"))):
-                    yield from self._check_member(
-                        module, node, Use.USES, definition.bases, node.attr
-                    )
+                    yield from self._check_member(node, Use.USES, definition.bases, node.attr)
 
-    def _check_arguments(self, module: Module, function: Function) -> Iterator[Finding]:
+    def _check_arguments(
+        self, function: ast.FunctionDef | ast.AsyncFunctionDef
+    ) -> Iterator[Finding]:
         """Attributes of the arguments whose annotation names one of upstream's classes."""
         arguments = (node for node in ast.walk(function.args) if isinstance(node, ast.arg))
         types = {arg.arg: arg.annotation for arg in arguments if arg.annotation}
         for node in ast.walk(function):
             match node:
                 case ast.Attribute(value=ast.Name(id=name)) if name in types:
-                    yield from self._check_member(module, node, Use.USES, [types[name]], node.attr)
+                    yield from self._check_member(node, Use.USES, [types[name]], node.attr)
 
     def _check_member(
-        self, module: Module, node: ast.AST, use: Use, classes: list[ast.expr], name: str
+        self, node: ast.AST, use: Use, classes: list[ast.expr], name: str
     ) -> Iterator[Finding]:
-        old_classes = self._upstream_classes(self.old, self.old.module(module.name), classes)
-        before = self.old.member(old_classes, name)
-        new_classes = self._upstream_classes(self.new, module, classes)
+        old_classes, new_classes = (f.upstream_classes(classes) for f in (self.old, self.new))
+        before, after = (
+            next((owner for owner in owners if name in owner.members), None)
+            for owners in (old_classes, new_classes)
+        )
         if before is None or not new_classes:  # Not upstream's, or reported with its import.
             return
-        after = self.new.member(new_classes, name)
+        shown = f"{before.name}.{name}"
         if after is None:
-            yield _finding(module, node, use, before.name, f"no longer on {new_classes[0].name}")
+            yield self._finding(node, use, shown, f"no longer on {new_classes[0].name}")
         else:
-            yield from _check_signature(module, node, use, before, after)
+            members = before.members[name], after.members[name]
+            yield from self._check_signature(node, use, shown, *members)
 
-    def _upstream_classes(
-        self, revision: Revision, module: Module | None, classes: list[ast.expr]
-    ) -> list[Symbol]:
-        found = (revision.evaluate(module, expression) for expression in classes if module)
-        return [
-            a for symbol in found for a in revision.ancestors(symbol) if a.module not in self.ours
-        ]
-
-
-def _check_signature(
-    module: Module, node: ast.AST, use: Use, before: Symbol, after: Symbol
-) -> Iterator[Finding]:
-    if change := _signature_change(before, after):
-        # An override is called by upstream, which may pass any parameter.
-        fit = use is Use.USES and calls_still_fit(module.tree, before, after)
-        yield replace(_finding(module, node, use, before.name, change), calls_still_fit=fit)
-
-
-def _signature_change(before: Symbol, after: Symbol) -> str | None:
-    old, new = parameters(before.node), parameters(after.node)
-    if old == new or after.node is None or before.node is None:
-        return None
-    if old is None or new is None:
-        return "is now a function" if old is None else "is no longer a function"
-    parts = [
-        f"{verb} ({', '.join(names)})"
-        for verb, names in (
-            ("gained", [name for name in new if name not in old]),
-            ("lost", [name for name in old if name not in new]),
+    def _check_signature(
+        self, node: ast.AST, use: Use, name: str, before: object, after: object
+    ) -> Iterator[Finding]:
+        old, new = (
+            parameters(f, mark_defaults=True) if isinstance(f, griffe.Function) else None
+            for f in (before, after)
         )
-        if names
-    ]
-    return "signature " + (" and ".join(parts) or f"reordered to ({', '.join(new)})")
+        if old == new:
+            return
+        if old is None or new is None:
+            change = "is now a function" if old is None else "is no longer a function"
+            yield self._finding(node, use, name, change)
+            return
+        gained, lost = [p for p in new if p not in old], [p for p in old if p not in new]
+        parts = [f"{v} ({', '.join(p)})" for v, p in (("gained", gained), ("lost", lost)) if p]
+        change = "signature " + (" and ".join(parts) or f"reordered to ({', '.join(new)})")
+        # An override is called by upstream, which may pass any parameter.
+        fit = use is Use.USES and calls_still_fit(self.new.tree, name, old, new)
+        yield self._finding(node, use, name, change, calls_still_fit=fit)
+
+    def _finding(self, node: ast.AST, use: Use, name: str, change: str, **flags: bool) -> Finding:
+        path = self.new.path.removeprefix(PACKAGE_PREFIX)
+        return Finding(path, getattr(node, "lineno", 1), use, name, change, **flags)
 
 
-def _finding(
-    module: Module, node: ast.AST, use: Use, name: str, change: str, breaks_import: bool = False
-) -> Finding:
-    path = module.path.removeprefix(PACKAGE_PREFIX)
-    return Finding(path, getattr(node, "lineno", 1), use, name, change, breaks_import)
+def _defined_in(definition: ast.ClassDef) -> Iterator[tuple[str, ast.AST]]:
+    for line in definition.body:
+        match line:
+            case (
+                ast.FunctionDef(name=name)
+                | ast.AsyncFunctionDef(name=name)
+                | ast.Assign(targets=[ast.Name(id=name)])
+                | ast.AnnAssign(target=ast.Name(id=name))
+            ):
+                yield name, line

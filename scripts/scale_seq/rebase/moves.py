@@ -7,7 +7,6 @@ from collections import Counter
 from typing import NamedTuple
 
 from scale_seq.git import Git
-from scale_seq.rebase.symbols import Revision
 from scale_seq.stack.patch import PACKAGE_PREFIX
 
 _MIN_DISTINCTIVE_LINE_CHARS = 25
@@ -27,7 +26,8 @@ def new_places(git: Git, commit: str, path: str) -> list[str]:
     patterns = [f"-e{line}" for line in sorted(set().union(*hunks))]
     if not patterns:
         return []
-    found = Revision(git, None).files_with("-n", "--only-matching", "--fixed-strings", *patterns)
+    search = ("grep", "-n", "--only-matching", "--fixed-strings", *patterns, "--", "*.py")
+    found = (git.attempt(*search) or "").splitlines()
     matches = [_Match(p, int(n), text) for p, n, text in (row.split(":", 2) for row in found)]
     places = (_best_place([m for m in matches if m.text in hunk], path) for hunk in hunks)
     return [f"{p.path.removeprefix(PACKAGE_PREFIX)}:{p.line}" for p in places if p]

@@ -1,84 +1,23 @@
-"""Look up Python names in one revision of a checkout, by parsing it. Nothing is imported."""
+"""Look up Python names in one revision of a checkout. griffe parses it; nothing is imported."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
-from importlib.util import resolve_name
+import re
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import griffe
 
 from scale_seq.errors import ToolError
-from scale_seq.git import Git, GitError
+from scale_seq.git import Git
+from scale_seq.rebase.branches import OnRelease
 from scale_seq.stack.patch import PACKAGE_PREFIX
 from scale_seq.transaction import read_if_present
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
-
-
-@dataclass(frozen=True)
-class Symbol:
-    """Where a name is defined. `node` is None for a module, or for another package's name."""
-
-    module: str
-    name: str = ""
-    node: ast.AST | None = None
-
-
-@dataclass(frozen=True)
-class Import:
-    module: str
-    name: str = ""  # Empty for the module itself.
-
-    def __str__(self) -> str:
-        return f"{self.module}.{self.name}".rstrip(".")
-
-
-@dataclass
-class Module:
-    name: str
-    path: str
-    tree: ast.Module
-    bindings: dict[str, ast.AST | Import] = field(default_factory=dict)
-    star_imports: list[str] = field(default_factory=list)
-
-    @cached_property
-    def inner_imports(self) -> dict[str, Import]:
-        """Every import, those inside functions too."""
-        return dict(pair for node in ast.walk(self.tree) for pair in self.imports(node))
-
-    def may_supply_lazily(self, name: str) -> bool:
-        """Whether the module has a `__getattr__`, and spells the name in a string."""
-        return "__getattr__" in self.bindings and any(
-            isinstance(node, ast.Constant) and node.value == name for node in ast.walk(self.tree)
-        )
-
-    def ingredients(self, class_name: str) -> list[ast.expr]:
-        """For a class that is rebuilt at run time, the classes that may lend it their fields.
-
-        That is how `ServerArgs` is made in some releases: from a module-level list of classes.
-        """
-        nodes = list(scope_nodes(self.tree))
-        targets = (t for node in nodes if isinstance(node, ast.Assign) for t in node.targets)
-        if not any(isinstance(t, ast.Name) and t.id == class_name for t in targets):
-            return []
-        return [e for node in nodes if isinstance(node, ast.List | ast.Tuple) for e in node.elts]
-
-    def imports(self, node: ast.AST) -> Iterator[tuple[str, Import]]:
-        """The local names that an import statement binds, and to what."""
-        if isinstance(node, ast.Import):
-            for alias in node.names:
-                yield alias.asname or alias.name, Import(alias.name)
-        elif isinstance(node, ast.ImportFrom):
-            is_package = self.path.endswith("/__init__.py")
-            package = self.name if is_package else self.name.rpartition(".")[0]
-            origin = resolve_name("." * node.level + (node.module or ""), package)
-            for alias in node.names:
-                yield alias.asname or alias.name, Import(origin, alias.name)
-
-
-def in_sglang(module: str) -> bool:
-    return module.partition(".")[0] == "sglang"
+OUR_FOLDER = f"{PACKAGE_PREFIX}srt/scale_seq/"
+_STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 
 def module_name(path: str) -> str:
@@ -86,176 +25,162 @@ def module_name(path: str) -> str:
     return dotted.removesuffix(".__init__")
 
 
-def scope_nodes(scope: ast.AST) -> Iterator[ast.AST]:
-    """The nodes of a module or class body, through `if` and `try` but not into definitions."""
-    for node in ast.iter_child_nodes(scope):
-        yield node
-        if not isinstance(node, Function | ast.ClassDef):
-            yield from scope_nodes(node)
-
-
-def parameters(node: ast.AST | None) -> tuple[str, ...] | None:
-    """A function's parameters, such as `("self", "size=", "*", "out")`; `=` marks a default."""
-    if not isinstance(node, Function):
-        return None
-    if any(ast.unparse(d).endswith(("property", ".setter")) for d in node.decorator_list):
-        return None
-    args = node.args
-    positional = [arg.arg for arg in args.posonlyargs + args.args]
-    num_required = len(positional) - len(args.defaults)
-    names = positional[:num_required] + [f"{name}=" for name in positional[num_required:]]
-    if args.vararg or args.kwonlyargs:
-        names.append("*args" if args.vararg else "*")
-    for arg, default in zip(args.kwonlyargs, args.kw_defaults, strict=True):
-        names.append(f"{arg.arg}=" if default else arg.arg)
-    return (*names, "**kwargs") if args.kwarg else tuple(names)
-
-
-def defined_names(scope: ast.AST) -> dict[str, ast.AST]:
-    """What a module or class body defines or assigns."""
-    names: dict[str, ast.AST] = {}
-    for node in scope_nodes(scope):
-        if isinstance(node, Function | ast.ClassDef):
-            names[node.name] = node
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            names.setdefault(node.id, node)
+def parameters(function: griffe.Function, *, mark_defaults: bool = False) -> list[str]:
+    """As the hook table has them: `["self", "size", "*", "out"]`. A default's mark is `=`."""
+    names: list[str] = []
+    for parameter in function.parameters:
+        is_starred = any(name.startswith("*") for name in names)
+        if parameter.kind is griffe.ParameterKind.keyword_only and not is_starred:
+            names.append("*")
+        if parameter.kind in _STARS:
+            names.append(_STARS[parameter.kind] + parameter.name)
+        else:
+            names.append(parameter.name + ("=" if mark_defaults and not parameter.required else ""))
     return names
 
 
-class Revision:
-    """The sglang package at one commit, or in the work tree when `commit` is None."""
+class Revision(griffe.ModulesCollection):
+    """sglang at one commit, or in the work tree for None. A module is read when first named."""
 
-    def __init__(self, git: Git, commit: str | None) -> None:
+    def __init__(self, git: Git, commit: str | None, release: str) -> None:
+        super().__init__()
+        self.release = release
         self._git = git
         self._commit = [commit] if commit else []
-        listing = ("ls-tree", "-r", "--name-only", commit) if commit else ("ls-files",)
-        self._paths = {module_name(p): p for p in git.lines(*listing) if p.endswith(".py")}
-        self._packages = {name.rpartition(".")[0] for name in self._paths}
-        self._modules: dict[str, Module] = {}
-        self._members: dict[ast.AST, dict[str, ast.AST]] = {}
-        self._ancestors: dict[Symbol, list[Symbol]] = {}
-        self._searches: dict[Import, list[str]] = {}
+        in_work_tree = ("ls-files", "--cached", "--others", "--exclude-standard")
+        listing = ("ls-tree", "-r", "--name-only", commit) if commit else in_work_tree
+        self.paths = {module_name(p): p for p in git.lines(*listing) if p.endswith(".py")}
+        self._packages = {name.rpartition(".")[0] for name in self.paths} - {""}
+        self._extensions = griffe.Extensions(_RunTimeMembers())
+        self._is_parsing = False
+        self.module = cache(self._module)
+        self.places_of = cache(self._places_of)
 
-    def module(self, name: str) -> Module | None:
-        if name in self._paths and name not in self._modules:
-            self._modules[name] = self._parse(name, self._paths[name])
-        return self._modules.get(name)
+    def syntax(self, name: str) -> ast.Module:
+        """A module's code as this release runs it."""
+        try:
+            tree = ast.parse(self._source(name))
+        except SyntaxError as error:
+            raise _unparsable(self.paths[name], error) from None
+        return ast.fix_missing_locations(OnRelease(self.release).visit(tree))
 
-    def resolve(
-        self, wanted: Import, *, follow_moves: bool = False, seen: tuple[Import, ...] = ()
-    ) -> Symbol | None:
-        """Follow re-exports to the definition; None if the import would fail.
+    def can_import(self, path: str) -> bool:
+        return self._binding(path) is not None
 
-        With `follow_moves`, a name that is gone but defined in one other place is taken from there.
-        """
-        if not in_sglang(wanted.module):
-            return Symbol(wanted.module, wanted.name)
-        module = self.module(wanted.module) if wanted.name and wanted not in seen else None
-        bound = module.bindings.get(wanted.name) if module else None
-        if isinstance(bound, ast.AST):
-            return Symbol(wanted.module, wanted.name, bound)
-        if bound:
-            return self.resolve(bound, follow_moves=follow_moves, seen=(*seen, wanted))
-        if str(wanted) in self._paths or str(wanted) in self._packages:
-            return Symbol(str(wanted))
-        for origin in module.star_imports if module else []:
-            if found := self.resolve(Import(origin, wanted.name), seen=(*seen, wanted)):
-                return found
-        if module and module.may_supply_lazily(wanted.name):
-            return Symbol(wanted.module, wanted.name)
-        if follow_moves and wanted not in seen and len(places := self.places_of(wanted)) == 1:
-            return self.resolve(Import(places[0], wanted.name))
-        return None
+    def definition(self, path: str) -> griffe.Object | None:
+        """What a name stands for, through re-exports and moves. None if it is not sglang's."""
+        try:
+            found = self.get_member(path)
+            return found.final_target if found.is_alias else found
+        except (KeyError, griffe.AliasResolutionError, griffe.CyclicAliasError):
+            return None
 
-    def evaluate(self, module: Module, expression: ast.AST | None) -> Symbol | None:
-        """What a name, a dotted name or a type annotation in `module` stands for."""
-        match expression:
-            case ast.Name(id=name):
-                is_global = name in module.bindings
-                wanted = Import(module.name, name) if is_global else module.inner_imports.get(name)
-                return self.resolve(wanted, follow_moves=True) if wanted else None
-            case ast.Attribute(value=value, attr=name):
-                owner = self.evaluate(module, value)
-                if owner and not owner.name:
-                    return self.resolve(Import(owner.module, name), follow_moves=True)
-            case ast.Constant(value=str(name)):
-                return self.evaluate(module, ast.Name(id=name))
-            case ast.Subscript(value=ast.Name(id="Optional"), slice=inner) | ast.BinOp(left=inner):
-                return self.evaluate(module, inner)
-            case ast.Subscript(value=generic):
-                return self.evaluate(module, generic)
-        return None
-
-    def ancestors(self, symbol: Symbol | None) -> list[Symbol]:
-        """A class of sglang's and its bases, nearest first; empty for anything else."""
-        if symbol is None or not isinstance(symbol.node, ast.ClassDef):
-            return []
-        if symbol not in self._ancestors:
-            module = self._modules[symbol.module]
-            self._ancestors[symbol] = [symbol]  # Set first, for a class that names itself.
-            for base in symbol.node.bases + module.ingredients(symbol.name):
-                self._ancestors[symbol] += self.ancestors(self.evaluate(module, base))
-        return self._ancestors[symbol]
-
-    def member(self, classes: list[Symbol], name: str) -> Symbol | None:
-        """The first of the classes to have a method, field or `self.` attribute of this name."""
-        for owner in classes:
-            if owner.node and (node := self._members_of(owner.node).get(name)):
-                return Symbol(owner.module, f"{owner.name}.{name}", node)
-        return None
-
-    def places_of(self, wanted: Import) -> list[str]:
-        """The modules that define a name at their top level, or that have a module's last name."""
-        if wanted not in self._searches:
-            last = str(wanted).rpartition(".")[2]
-            pattern = f"^((class|def|async def) {last}[^A-Za-z0-9_]|{last}(: .*)? = )"
-            places = self.files_with("-l", "-E", "-e", pattern) if wanted.name else []
-            found = [module_name(path) for path in places]
-            if not found and not wanted.name:
-                found = [name for name in self._paths if name.endswith(f".{last}")]
-            # sglang holds several servers with names in common: prefer the one that we came from.
-            subsystem = ".".join(wanted.module.split(".")[:2]) + "."
-            self._searches[wanted] = [m for m in found if m.startswith(subsystem)] or found
-        return self._searches[wanted]
+    def get_member(self, key: Any) -> Any:
+        """griffe's way to an import or a base class. A name that has one new place is followed."""
+        if self._is_parsing:  # griffe asks then only for docstrings and labels, and would recurse.
+            raise KeyError(key)
+        found = self._binding(key)
+        if found is None and key.startswith("sglang.") and len(self.places_of(key)) == 1:
+            found = self._binding(self.places_of(key)[0])
+        if found is None:
+            raise KeyError(key)
+        return found
 
     def files_with(self, *grep_options: str) -> list[str]:
         """The output lines of `git grep` over the package's Python files."""
-        try:
-            lines = self._git.lines("grep", *grep_options, *self._commit, "--", "*.py")
-        except GitError:  # No match.
-            return []
-        return [line[line.index(PACKAGE_PREFIX) :] for line in lines]
+        found = self._git.attempt("grep", *grep_options, *self._commit, "--", "*.py") or ""
+        return [line[line.index(PACKAGE_PREFIX) :] for line in found.splitlines()]
 
-    def _members_of(self, definition: ast.AST) -> dict[str, ast.AST]:
-        if definition not in self._members:
-            assigned: dict[str, ast.AST] = {}
-            for node in ast.walk(definition):
-                match node:
-                    case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store()):
-                        assigned[node.attr] = node
-            self._members[definition] = assigned | defined_names(definition)
-        return self._members[definition]
+    def _binding(self, path: str) -> griffe.Object | griffe.Alias | None:
+        origin, _, name = path.rpartition(".")
+        module = self.module(origin)
+        if module is not None and name in module.members:
+            return module.members[name]
+        if module is None or self.module(path) is not None:
+            return self.module(path)
+        for member in module.members.values():
+            star = member.wildcard if isinstance(member, griffe.Alias) else None
+            if star and (source := self.module(star)) is not None and name in source.members:
+                return source.members[name]
+        if "__getattr__" in module.members and re.search(f"['\"]{name}['\"]", self._source(origin)):
+            return griffe.Attribute(name, parent=module)  # Made on demand.
+        return None
 
-    def _parse(self, name: str, path: str) -> Module:
+    def _places_of(self, path: str) -> list[str]:
+        """The other full names that end as this one does: top-level definitions, or modules."""
+        last = path.rpartition(".")[2]
+        pattern = f"^((class|def|async def) {last}[^A-Za-z0-9_]|{last}(: .*)? = )"
+        found = [f"{module_name(file)}.{last}" for file in self.files_with("-lE", pattern)]
+        found = found or [name for name in self.paths if name.endswith(f".{last}")]
+        found = [name for name in found if not name.startswith(module_name(OUR_FOLDER))]
+        # sglang holds several servers with names in common: prefer the one that we came from.
+        subsystem = ".".join(path.split(".")[:2]) + "."
+        return [name for name in found if name.startswith(subsystem)] or found
+
+    def _source(self, name: str) -> str:
         if self._commit:
-            source = self._git.run("cat-file", "blob", f"{self._commit[0]}:{path}")
+            source = self._git.run("cat-file", "blob", f"{self._commit[0]}:{self.paths[name]}")
         else:
-            source = read_if_present(self._git.folder / path) or b""
+            source = read_if_present(self._git.folder / self.paths[name]) or b""
+        return source.decode("utf-8-sig", errors="replace")
+
+    def _module(self, name: str) -> griffe.Module | None:
+        if name not in self.paths and name not in self._packages:
+            return None
+        path = self.paths.get(name, "__init__.py")
+        *packages, last = name.split(".")
+        parent = None  # Empty ones will do: they give the module its full name.
+        for package in packages:
+            parent = griffe.Module(package, filepath=Path("__init__.py"), parent=parent)
+        self._is_parsing = True
         try:
-            module = Module(name, path, ast.parse(source))
+            code = self._source(name) if name in self.paths else ""
+            return griffe.visit(
+                last,
+                Path(path),
+                ast.unparse(self.syntax(name)) if path.startswith(OUR_FOLDER) else code,
+                extensions=self._extensions,
+                parent=parent,
+                modules_collection=self,
+            )
         except SyntaxError as error:
-            raise ToolError(
-                f"{path} does not parse at line {error.lineno}: {error.msg}. Fix the file, or "
-                "run scale-seq on a Python as new as that release needs."
-            ) from None
-        for node in scope_nodes(module.tree):
-            for local_name, origin in module.imports(node):
-                if local_name == "*":
-                    module.star_imports.append(origin.module)
-                elif origin != Import(name, local_name):  # Not a package's own submodule.
-                    module.bindings.setdefault(local_name, origin)
-        for local_name, node in defined_names(module.tree).items():
-            # `x = None` after a failed import of x says less than the import does.
-            if not isinstance(node, ast.Name) or local_name not in module.bindings:
-                module.bindings[local_name] = node
-        return module
+            raise _unparsable(path, error) from None
+        finally:
+            self._is_parsing = False
+
+
+def _unparsable(path: str, error: SyntaxError) -> ToolError:
+    return ToolError(
+        f"{path} does not parse at line {error.lineno}: {error.msg}. Fix the file, or run "
+        "scale-seq on a Python as new as that release needs."
+    )
+
+
+class _RunTimeMembers(griffe.Extension):
+    """The two ways in which sglang's classes get members that griffe does not see."""
+
+    def __init__(self) -> None:
+        self._rebuilt: list[griffe.Class] = []
+
+    def on_class_members(self, *, node: Any, cls: griffe.Class, **_: Any) -> None:
+        """`self.x = ...` outside `__init__`: upstream splits its constructors into steps."""
+        for inner in ast.walk(node):
+            match inner:
+                case ast.Attribute(value=ast.Name(id="self"), ctx=ast.Store(), attr=name):
+                    if name not in cls.members:
+                        cls.set_member(name, griffe.Attribute(name))
+
+    def on_attribute_node(self, *, node: Any, agent: Any, **_: Any) -> None:
+        match node:
+            case ast.Assign(targets=[ast.Name(id=name)]):
+                if isinstance(replaced := agent.current.members.get(name), griffe.Class):
+                    self._rebuilt.append(replaced)
+
+    def on_module_members(self, *, node: Any, mod: griffe.Module, **_: Any) -> None:
+        """`ServerArgs` is rebuilt at run time, with the fields of a list of classes."""
+        while self._rebuilt:
+            cls = self._rebuilt.pop()
+            values = (line.value for line in node.body if isinstance(line, ast.Assign))
+            listed = (e for value in values if isinstance(value, ast.List) for e in value.elts)
+            cls.bases += [f"{mod.path}.{e.id}" for e in listed if isinstance(e, ast.Name)]
+            mod.set_member(cls.name, cls)
