@@ -174,6 +174,7 @@ def test_change_that_upstream_took_is_dropped(mini):
             ["broken    sglang.srt.layers.rotate: gone"],
         ),
         ({"srt/args.py": ASSEMBLED_ARGS}, []),
+        ({"srt/args.py": "Args, Other = make_classes()\n"}, []),
         (changed("srt/layers.py", "runner):\n", "runner): ...\n\n    def setup(self):\n"), []),
         ({"srt/layers.py": "from .ops import Backend, rotate\n", "srt/ops.py": LAYERS}, []),
         ({"srt/layers.py": "from sglang.srt.ops import *\n", "srt/ops.py": LAYERS}, []),

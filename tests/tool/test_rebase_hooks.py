@@ -29,6 +29,8 @@ HOOKS = (
     Hook("sglang.srt.steps:Runner.step", "a:b", {"": "self, batch, size, *, wait, **options"}),
     Hook("sglang.srt.steps:launch", "a:c", {"<3.0": "*parts, check"}),
     Hook("sglang.srt.steps:retired", "a:d", {"<1.0": "x"}),
+    Hook("sglang.srt.steps:renamed", "a:b", {"<2.0": "x"}),
+    Hook("sglang.srt.steps:Runner.step", "old:e", {"<2.0": "self"}),
 )
 """
 COMPAT = """\
@@ -57,11 +59,11 @@ def rebase(mini, files, code, version="2.0"):
 
 @pytest.fixture
 def hooked(mini):
-    add_to_core(mini, {"hooks.py": TABLE})
+    add_to_core(mini, {"hooks.py": TABLE, "old.py": "from sglang.srt.steps import renamed\n"})
     return mini
 
 
-def test_rows_that_fit_need_no_work(hooked):
+def test_rows_that_fit_or_have_an_heir_need_no_work_nor_do_the_old_rows_modules(hooked):
     assert "hook rows that do not fit: 0" in rebase(hooked, {"srt/steps.py": STEPS}, code=0)
 
 
@@ -98,9 +100,12 @@ def test_a_changed_row_is_work_until_the_table_is_edited(hooked):
     for text in (output, (hooked.root / "again.md").read_text()):
         assert "hook rows that do not fit: 0" in text and ".patch" not in text
 
-    edit(table, "HOOKS = (", "ROWS = ((")
-    assert "hooks.py does not parse at line 10" in hooked.run(*recheck, code=2)
-    edit(table, "ROWS = ((", "ROWS = (")
+    uses_old = table.with_name("user.py")
+    uses_old.write_text("from sglang.srt.scale_seq import old\n")
+    assert "broken    sglang.srt.steps.renamed" in hooked.run(*recheck, code=1)
+    uses_old.write_text("(")
+    assert "user.py does not parse at line 1" in hooked.run(*recheck, code=2)
+    edit(table, "HOOKS = (", "ROWS = (")
     assert "gives no HOOKS" in hooked.run(*recheck, code=2)
 
 

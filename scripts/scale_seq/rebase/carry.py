@@ -14,7 +14,7 @@ from scale_seq.git import Git, GitError
 from scale_seq.install.target import Target
 from scale_seq.rebase import forks
 from scale_seq.rebase.drift import find_drift
-from scale_seq.rebase.hooks import TABLE, check_hooks
+from scale_seq.rebase.hooks import TABLE, check_hooks, idle_modules, read_rows
 from scale_seq.rebase.results import Check, PatchResult, RebaseReport, Verdict
 from scale_seq.rebase.symbols import Revision
 from scale_seq.rebase.trial import applies, try_patch
@@ -174,8 +174,9 @@ def _check(
     git: Git, old_version: str, version: str, our_paths: list[str], table: bytes | None
 ) -> Check:
     old, new = Revision(git, OLD_SERIES_REF, old_version), Revision(git, None, version)
-    findings = find_drift(old, new, our_paths)
-    return Check(old_version, version, findings, check_hooks(table, new, old_version))
+    rows = read_rows(table)
+    findings = find_drift(old, new, our_paths, idle_modules(rows, version))
+    return Check(old_version, version, findings, check_hooks(rows, new, old_version))
 
 
 def _replay(git: Git, picks: list[str]) -> None:

@@ -35,12 +35,19 @@ class Finding:
     calls_still_fit: bool = False  # Only parameters that the file leaves out have changed.
 
 
-def find_drift(old: Revision, new: Revision, our_paths: list[str]) -> list[Finding]:
-    """Check our files as `new` has them. Each upstream name is reported once for each use."""
+def find_drift(old: Revision, new: Revision, our_paths: list[str], idle: set[str]) -> list[Finding]:
+    """Check our files as `new` has them. Each upstream name is reported once for each use.
+
+    No hook of this release loads the `idle` modules, so they count only if one of ours does.
+    """
     ours = {module_name(path) for path in our_paths if path.endswith(".py")}
     findings: dict[tuple[Use, str], Finding] = {}
-    for name in sorted(ours & new.paths.keys()):
-        for finding in _Comparison(_File(old, name, ours), _File(new, name, ours)).check():
+    files = [_File(new, name, ours) for name in sorted(ours & new.paths.keys())]
+    imported = [f"{path}." for file in files for path in file.imported.values()]
+    for file in files:
+        if file.name in idle and not any(path.startswith(f"{file.name}.") for path in imported):
+            continue
+        for finding in _Comparison(_File(old, file.name, ours), file).check():
             # Every broken import needs its own edit, so each file's is listed.
             place = finding.path if finding.breaks_import else ""
             key = (finding.use, place + finding.name)
@@ -58,9 +65,9 @@ class _File:
         self.revision, self.name, self.ours = revision, name, ours
         self.path = revision.paths.get(name, "")
         self.tree = revision.syntax(name) if self.path else ast.Module([], [])
-        self._names = dict(pair for node in ast.walk(self.tree) for pair in self.imports(node))
+        self.imported = dict(pair for node in ast.walk(self.tree) for pair in self.imports(node))
         classes = (node.name for node in self.tree.body if isinstance(node, ast.ClassDef))
-        self._names |= {own: f"{name}.{own}" for own in classes}
+        self._names = self.imported | {own: f"{name}.{own}" for own in classes}
 
     def imports(self, node: ast.AST) -> Iterator[tuple[str, str]]:
         """The local names that an import statement binds, and to what."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import runpy
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -32,15 +32,17 @@ class HookFinding:
         return self.expected is not None
 
 
-def check_hooks(table: bytes | None, new: Revision, old_release: str) -> list[HookFinding]:
+def check_hooks(rows: list[Any], new: Revision, old_release: str) -> list[HookFinding]:
     """The rows that do not fit `new`, and those that the old release has and the new one lacks."""
     findings = []
-    for row in _rows(table) if table else ():
+    active = [row for row in rows if _parameters_on(row, new.release) is not None]
+    for row in rows:
         expected = _parameters_on(row, new.release)
         module, _, name = row.target.partition(":")
         found = _functions(new, module).get(name)
         if expected is None:
-            if _parameters_on(row, old_release) is None:
+            is_replaced = any(a.target == row.target or a.function == row.function for a in active)
+            if is_replaced or _parameters_on(row, old_release) is None:
                 continue
             state = "is missing" if found is None else f"takes ({found})"
             change = f"{state}, and the row does not cover {new.release}"
@@ -55,12 +57,23 @@ def check_hooks(table: bytes | None, new: Revision, old_release: str) -> list[Ho
     return findings
 
 
-def _rows(table: bytes) -> Any:
+def idle_modules(rows: list[Any], release: str) -> set[str]:
+    """Our modules that the table names, but only for other releases."""
+
+    def modules(chosen: Iterable[Any]) -> set[str]:
+        return {module_name(OUR_FOLDER) + row.function.partition(":")[0] for row in chosen}
+
+    return modules(rows) - modules(r for r in rows if _parameters_on(r, release) is not None)
+
+
+def read_rows(table: bytes | None) -> list[Any]:
+    if not table:
+        return []
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "hooks.py")
         file.write_bytes(table)
         try:
-            return runpy.run_path(str(file))["HOOKS"]
+            return list(runpy.run_path(str(file))["HOOKS"])
         except Exception as error:
             raise ToolError(
                 f"{TABLE} gives no HOOKS when run alone ({error!r}). Fix it: it may import only "

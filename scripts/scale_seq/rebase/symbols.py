@@ -51,7 +51,7 @@ class Revision(griffe.ModulesCollection):
         listing = ("ls-tree", "-r", "--name-only", commit) if commit else in_work_tree
         self.paths = {module_name(p): p for p in git.lines(*listing) if p.endswith(".py")}
         self._packages = {name.rpartition(".")[0] for name in self.paths} - {""}
-        self._extensions = griffe.Extensions(_RunTimeMembers())
+        self._extensions = griffe.Extensions(_MoreMembers())
         self._is_parsing = False
         self.module = cache(self._module)
         self.places_of = cache(self._places_of)
@@ -156,8 +156,8 @@ def _unparsable(path: str, error: SyntaxError) -> ToolError:
     )
 
 
-class _RunTimeMembers(griffe.Extension):
-    """The two ways in which sglang's classes get members that griffe does not see."""
+class _MoreMembers(griffe.Extension):
+    """The members that griffe does not see."""
 
     def __init__(self) -> None:
         self._rebuilt: list[griffe.Class] = []
@@ -175,6 +175,9 @@ class _RunTimeMembers(griffe.Extension):
             case ast.Assign(targets=[ast.Name(id=name)]):
                 if isinstance(replaced := agent.current.members.get(name), griffe.Class):
                     self._rebuilt.append(replaced)
+            case ast.Assign(targets=[ast.Tuple(elts=parts)]):  # `a, b = ...`
+                for name in (part.id for part in parts if isinstance(part, ast.Name)):
+                    agent.current.set_member(name, griffe.Attribute(name))
 
     def on_module_members(self, *, node: Any, mod: griffe.Module, **_: Any) -> None:
         """`ServerArgs` is rebuilt at run time, with the fields of a list of classes."""
