@@ -5,7 +5,7 @@ import inspect
 import pytest
 
 from settled import flags
-from settled.lists import names, unsettled
+from settled.lists import names
 from support.checkpoints import write_checkpoint
 from support.launching import H100_MB, parser, resolve
 
@@ -19,7 +19,6 @@ def values(text, context=""):
 INDIRECT = values(flags.REFUSED_INDIRECTLY)
 REFUSED = values(flags.REFUSED) | INDIRECT
 REFUSED |= values(flags.REFUSED_WITH_DISAGGREGATION, "--disaggregation-mode decode")
-SETTLED = [*REFUSED, *names(flags.TESTED, flags.INDEPENDENT, flags.INERT)]
 
 
 @pytest.fixture(scope="module")
@@ -33,14 +32,46 @@ def server_fields():
     return [name for name in inspect.signature(ServerArgs).parameters if name[0] != "_"]
 
 
-def test_every_flag_is_settled():
+def test_every_flag_is_classed():
+    from sglang.srt.scale_seq.launch.refusals import classed_fields
+
     assert len(server_fields()) > 400
-    assert unsettled(server_fields(), SETTLED) == [], "judge these in tests/settled/flags.py"
+    assert set(server_fields()) - classed_fields() == set(), "class these in launch/flags/"
 
 
-def test_a_new_flag_is_noticed():
-    new = ["enable_kv_compression", "cuda_graph_fusion", "hicache_codec", "disaggregation_codec"]
-    assert unsettled(new, SETTLED) == new
+@pytest.fixture
+def forget(monkeypatch):
+    """Make a real flag one that nobody has classed, as a fork's own would be."""
+    from sglang.srt.scale_seq.launch import refusals
+
+    known = refusals.classed_fields() - {"swa_full_tokens_ratio", "encoder_urls", "log_requests"}
+    monkeypatch.setattr(refusals, "classed_fields", lambda: known)
+
+
+def test_an_unclassed_flag_stops_the_start_only_when_it_is_set(model, forget):
+    assert resolve(model).device == "cpu"
+    with pytest.raises(SystemExit) as caught:
+        resolve(model, "--swa-full-tokens-ratio 0.5 --log-requests")
+    way_out = "SGLANG_SCALE_SEQ_ALLOW_FLAGS=--log-requests,--swa-full-tokens-ratio."
+    assert str(caught.value).endswith(way_out)
+
+
+@pytest.mark.parametrize("spelling", ["--log-requests", "other, log_requests", "log-requests x"])
+def test_a_variable_lets_a_forks_flags_through(model, forget, spelling):
+    env = {"SGLANG_SCALE_SEQ_ALLOW_FLAGS": f"{spelling},enable_mfu_metrics"}
+    assert resolve(model, "--log-requests", env=env).log_requests
+    with pytest.raises(SystemExit, match="checked --swa-full-tokens-ratio against"):
+        resolve(model, "--log-requests --swa-full-tokens-ratio 0.5", env=env)
+    with pytest.raises(SystemExit, match="--enable-mfu-metrics would count"):
+        resolve(model, "--enable-mfu-metrics", env=env)
+
+
+def test_no_pattern_classes_a_flag():
+    from sglang.srt.scale_seq.launch.refusals import check_classed, classed_fields
+
+    assert all(map(str.isidentifier, classed_fields()))
+    with pytest.raises(SystemExit, match="--enable-kv-swap"):
+        check_classed(["enable_kv_swap"])
 
 
 def test_what_is_listed_as_refused_is_refused_by_name(model):
@@ -60,7 +91,8 @@ def test_what_is_listed_as_refused_is_refused_by_name(model):
     assert faults == {}
 
 
-def test_what_the_code_refuses_is_listed():
-    from sglang.srt.scale_seq.launch import refusals
+def test_each_refused_or_tested_flag_has_its_evidence_here():
+    from sglang.srt.scale_seq.launch.flags import accepted, refused
 
-    assert {*names(refusals._OFF), *refusals._ALLOWED} - set(REFUSED) == set()
+    assert {*names(refused.OFF), *refused.ALLOWED} - set(REFUSED) == set()
+    assert set(accepted.TESTED.split()) == set(names(flags.TESTED))

@@ -31,10 +31,11 @@ def published_flags():
 
 
 @contextlib.contextmanager
-def _hopper(memory_mb):
+def _card(memory_mb, capability):
     """Answer what the launch asks about the card. No kernel runs."""
     with contextlib.ExitStack() as patches:
-        patches.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
+        asked = mock.patch("torch.cuda.get_device_capability", return_value=capability)
+        patches.enter_context(asked)
         for name, module in list(sys.modules.items()):
             if name.startswith("sglang.") and "get_device_memory_capacity" in vars(module):
                 memory = mock.patch.object(
@@ -44,8 +45,8 @@ def _hopper(memory_mb):
         yield
 
 
-def resolve(model, flags="", *, gpu_mb=None, env=None):
-    """The resolved `ServerArgs`, for the CPU or for a Hopper card with `gpu_mb` of memory."""
+def resolve(model, flags="", *, gpu_mb=None, capability=(9, 0), env=None):
+    """The resolved `ServerArgs`, for the CPU or for a card with `gpu_mb` of memory."""
     from sglang.srt.scale_seq.compat import args as compat_args
     from sglang.srt.server_args import ServerArgs
 
@@ -53,7 +54,7 @@ def resolve(model, flags="", *, gpu_mb=None, env=None):
     if gpu_mb:  # this process has the CPU engine's defaults for these two
         device = "--device cuda --dtype bfloat16 --cuda-graph-backend-prefill breakable"
     given = parser().parse_args(["--model-path", str(model), *shlex.split(f"{device} {flags}")])
-    card = _hopper(gpu_mb) if gpu_mb else contextlib.nullcontext()
+    card = _card(gpu_mb, capability) if gpu_mb else contextlib.nullcontext()
     with mock.patch.dict(os.environ, env or {}), card:  # resolving sets variables
         args = ServerArgs.from_cli_args(given)
         if hasattr(args, "resolve_once"):
