@@ -53,8 +53,8 @@ class Project(Miniature):
         assert neighbour.is_dir()
         shutil.copy(folder / "cpu.in", folder / "cpu.txt")
 
-    def server_venv(self, release, _device, locks, patches, wheel):
-        assert (locks / "cpu.txt").exists() and release in wheel.name
+    def server_venv(self, release, _device, locks, patches):
+        assert (locks / "cpu.txt").exists()
         shutil.rmtree(self.root / f"site-{release}", ignore_errors=True)
         package = self.install(release)
         self.run("apply", "--patches", patches, package)

@@ -176,9 +176,8 @@ class _Adoption:
         self.page.add("Pins", f"locked in {locked}", [", ".join(pins)])
 
     def _test(self) -> None:
-        venv = server_venv(
-            self.version, "cpu", locks=self.locks, patches=self.patches, wheel=self.wheel
-        )
+        # From the index, as a user's is: the pinned wheel is for one version of Python.
+        venv = server_venv(self.version, "cpu", locks=self.locks, patches=self.patches)
         log = self.scratch / "tests.log"
         say(f"Running the short set, into {self._shown(log)}")
         tests = run_short_set(self.root, venv, self.patches, log)
