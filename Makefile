@@ -30,6 +30,11 @@ test: ## Run the tests that need no GPU, but for the slow ones
 test-short: ## Run the short set on real servers: chunks, pages, reuse and retraction
 	@$(DEV) run cpu -- $(CPU_TESTS) -m short $(ARGS)
 
+# For CI. Two releases side by side beat two workers on one, each of which would import sglang.
+short-on-%:
+	@echo "::: The short set on $*"
+	@$(MAKE) --no-print-directory test-short SGLANG=$* ARGS="-n 0"
+
 test-all: ## Run all tests that need no GPU
 	@$(DEV) run cpu --slow -- $(CPU_TESTS) -m "not gpu and not gpu_8b" $(ARGS)
 
