@@ -72,7 +72,8 @@ def open_source(model: str, other_files: Iterable[str] = ()) -> Source:
     if on_hub:
         fetch(model, [*_WEIGHT_FILES, *other_files], revision=folder.name)  # the config's commit
     check_tensors(folder, checked)
-    return Source(folder, config, {"rope_theta": 10_000.0, **_rope(config)}, _list_tensors(folder))
+    theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
+    return Source(folder, config, {"rope_theta": theta, **_rope(config)}, _list_tensors(folder))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -89,6 +90,11 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{folder} holds a model of type {config.get('model_type')!r}. Name a dense Qwen3 "
             "(qwen3) or a Hidden Decoding checkpoint (qwen3_scale_seq)."
         )
+    if quantisation := config.get("quantization_config"):
+        method = (
+            quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
+        )
+        raise ToolError(f"{folder} is quantised ({method}). Name the model that it was made from.")
     if config.get("architectures") == ["Qwen3ForCausalLM"] and config["model_type"] == "qwen3":
         return {**config, "architectures": [ARCHITECTURE], "scale_seq_times": 0}
     return config
