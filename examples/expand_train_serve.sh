@@ -20,16 +20,16 @@ python "$examples/finetune.py" "$dir/expanded" "$examples/chats.jsonl" "$dir/tun
 
 set -m # The server gets a process group of its own, so that one signal stops it.
 make -s -C "$examples/.." serve MODEL="$dir/tuned" PORT="$port" SGLANG="${SGLANG:-}" \
-    </dev/null > >(tee "$dir/serve.txt") &
+    </dev/null &> >(tee "$dir/serve.txt") &
 server=$!
 set +m
-trap 'kill -INT -- -$server 2>/dev/null && wait $server || true' EXIT
+trap 'kill -TERM -- -$server 2>/dev/null && wait $server || true' EXIT
 until grep -qs "Serving at" "$dir/serve.txt"; do
     kill -0 $server 2>/dev/null || exit 2
     sleep 1
 done
 
-scale-seq verify "$dir/tuned" --url "$url"
+scale-seq verify "$dir/tuned" --url "$url" --tokens 64
 curl --silent --show-error --fail "$url/v1/chat/completions" -H 'Content-Type: application/json' -d '{
     "model": "default", "temperature": 0, "max_tokens": 32,
     "messages": [{"role": "user", "content": "Who keeps the lighthouse on Varn Island?"}]}'

@@ -33,7 +33,7 @@ def encode(tokenizer: Any, question: str, answer: str) -> dict[str, list[int]]:
 @click.argument("source")
 @click.argument("chats", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @click.argument("dest", type=click.Path(path_type=Path))
-@click.option("--steps", default=12, show_default=True, type=click.IntRange(1))
+@click.option("--steps", default=6, show_default=True, type=click.IntRange(1))
 def main(source: str, chats: Path, dest: Path, steps: int) -> None:
     """Train SOURCE on CHATS, a JSON object a line with a question and an answer, and save DEST."""
     if dest.exists():
@@ -52,6 +52,7 @@ def main(source: str, chats: Path, dest: Path, steps: int) -> None:
         max_steps=steps,
         per_device_train_batch_size=4,
         learning_rate=3e-3,
+        lr_scheduler_type="constant",
         logging_steps=1,
         save_strategy="no",
         dataloader_pin_memory=False,
@@ -60,7 +61,7 @@ def main(source: str, chats: Path, dest: Path, steps: int) -> None:
     trainer = Trainer(model, arguments, train_dataset=examples, data_collator=collator)
     trainer.train()
 
-    model.merge_and_unload().save_pretrained(dest)
+    model.merge_and_unload().bfloat16().save_pretrained(dest)
     tokenizer.save_pretrained(dest)
     losses = [entry["loss"] for entry in trainer.state.log_history if "loss" in entry]
     click.echo(f"The loss went from {losses[0]:.2f} to {losses[-1]:.2f}. {dest} holds the model.")

@@ -18,6 +18,14 @@ def pytest_configure(config):
         os.environ.update(CPU_ENGINE)
 
 
+def pytest_ignore_collect(collection_path, config):
+    """A GPU run imports only the modules that can hold GPU tests. A runner may lack the rest's."""
+    if config.option.markexpr in ("gpu", "gpu_8b") and collection_path.match("test_*.py"):
+        files = (collection_path, collection_path.with_name("conftest.py"))
+        if not any(file.exists() and b"mark.gpu" in file.read_bytes() for file in files):
+            return True
+
+
 @pytest.fixture(scope="module")
 def pair_servers(tmp_path_factory):
     """Starts prefill and decode servers in a private network, and stops them after the module."""

@@ -26,8 +26,9 @@ def test_from_a_real_model_to_a_verified_server(tmp_path):
         "PORT": str(free_port()),
         "SGLANG": metadata.version("sglang"),
     }
-    script = ROOT / "examples/expand_train_serve.sh"
-    done = subprocess.run([script, "my run"], cwd=tmp_path, env=env, capture_output=True, text=True)
+    # `timeout` sends SIGTERM, on which the script stops its server.
+    command = ["timeout", "1800", ROOT / "examples/expand_train_serve.sh", "my run"]
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
     print(done.stdout)
     assert done.returncode == 0, done.stderr
 

@@ -9,9 +9,34 @@ from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCau
 
 from scale_seq.errors import ToolError
 from scale_seq.models import demo, hub, shards
+from scale_seq.models.expand import expand
 from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqForCausalLM
 
 THETA = 100_000.0
+# What version 0.1 wrote for the tiny Llama, with two streams.
+CONFIG_OF_0_1 = {
+    "architectures": ["Qwen3ScaleSeqForCausalLM"],
+    "model_type": "qwen3_scale_seq",
+    "converted_from": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "scale_seq_times": 1,
+    "head_dim": 8,
+    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+    "max_position_embeddings": 1024,
+    "torch_dtype": "bfloat16",
+    "bos_token_id": 1,
+    "eos_token_id": 2,
+    "hidden_act": "silu",
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "num_key_value_heads": 2,
+    "pad_token_id": None,
+    "rms_norm_eps": 1e-5,
+    "rope_theta": THETA,
+    "tie_word_embeddings": True,
+    "vocab_size": 64,
+}
 
 
 @pytest.fixture
@@ -84,18 +109,21 @@ def test_building_again_needs_no_download_and_changes_nothing(llama, tmp_path, m
 
 
 def test_a_demo_of_version_0_1_is_left_alone(llama, tmp_path, monkeypatch):
-    """It has no model code. The class reads it all the same."""
+    """It has no model code. The class reads it all the same, and `expand` adds the code."""
     folder = tmp_path / "demo"
     demo.build_demo_model(folder, 2)
     config = json.loads((folder / "config.json").read_text())
-    del config["auto_map"]
-    (folder / "config.json").write_text(json.dumps(config))
+    assert {key: config[key] for key in config.keys() - {"auto_map"}} == CONFIG_OF_0_1
+    (folder / "config.json").write_text(json.dumps(CONFIG_OF_0_1))
     (folder / "modeling_qwen3_scale_seq.py").unlink()
     before = contents(tmp_path)
     monkeypatch.delattr(hub, "snapshot_download")
     demo.build_demo_model(folder, 2)
     assert contents(tmp_path) == before
     assert Qwen3ScaleSeqForCausalLM.from_pretrained(folder).model.num_streams == 2
+    expand(str(folder), tmp_path / "copy", 2)
+    assert json.loads((tmp_path / "copy/config.json").read_text()) == config
+    assert (tmp_path / "copy/modeling_qwen3_scale_seq.py").is_file()
 
 
 @pytest.mark.parametrize("name", ["source", "source/config.json"])

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 import zipfile
 
 import pytest
@@ -59,10 +60,12 @@ def test_installed_command_carries_the_stack(tmp_path, sources, package, series,
     output = run(command, "apply", cwd=tmp_path, VIRTUAL_ENV=tmp_path / "my env")
     assert f"Applied stack {series.digest}" in output and str(package) in output
     assert "`demo` extra" in run(command, "demo-model", "demo", cwd=tmp_path, code=2)
+    for arguments in (["expand", "a", "b", "--streams", "2"], ["verify", "a"]):
+        assert "`models` extra" in run(command, *arguments, cwd=tmp_path, code=2)
 
 
-def test_apply_then_launch_server(tmp_path, sources):
-    from support.checkpoints import write_checkpoint
+def test_apply_expand_launch_and_verify(tmp_path, sources):
+    from models.helpers import write_qwen3
     from support.reference import Reference
     from support.server import Server
 
@@ -71,13 +74,19 @@ def test_apply_then_launch_server(tmp_path, sources):
     release = Stack().release(find_target().claimed_version())
     with zipfile.ZipFile(pinned_wheel(release)) as archive:
         archive.extractall(site)
-    command = install(sources["wheel"], tmp_path / "tool") / "scale-seq"
+    command = install(f"{sources['wheel']}[demo]", tmp_path / "tool") / "scale-seq"
     assert str(site) in run(command, "apply", cwd=tmp_path, PYTHONPATH=site)
 
-    model = write_checkpoint(tmp_path / "model", streams=2)
+    model = tmp_path / "model"
+    run(command, "expand", write_qwen3(tmp_path / "qwen3"), model, "--streams", "2", cwd=tmp_path)
+    assert (model / "modeling_qwen3_scale_seq.py").is_file()
     assert "n=2" in run(command, "doctor", model, cwd=tmp_path, PYTHONPATH=site)
     flags = "--attention-backend torch_native --dtype float32"
     with Server(model, tmp_path, flags, env={"PYTHONPATH": str(site)}, quick=False) as server:
         completion = server.generate(list(range(20)), 4)
+        verify = (command, "verify", model, "--url", server.url)
+        assert "`models` extra" in run(*verify, cwd=tmp_path, code=2)
+        # This environment lends its torch. Its own scale_seq is editable, so not on that path.
+        assert "\nMATCH" in run(*verify, cwd=tmp_path, PYTHONPATH=sysconfig.get_path("purelib"))
     expected = Reference(model).logprobs(completion.ids)
     assert completion.logprobs == pytest.approx(list(map(float, expected)), abs=1e-4)

@@ -127,7 +127,7 @@ def _needs_extra(extra: str, subject: str) -> Iterator[None]:
     except ImportError as error:
         raise ToolError(
             f"{subject} needs {error.name}. Install this package with its `{extra}` extra: "
-            f'`pip install ".[{extra}]"` in a clone.'
+            f'`pip install ".[{extra}]"` in a clone, or with its wheel\'s path for the dot.'
         ) from None
 
 
