@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 from packaging.version import Version
@@ -31,6 +31,7 @@ _SOURCE_PATCHES = Path(__file__).resolve().parents[3] / "patches"
 DEFAULT_PATCHES = PACKAGED_PATCHES if PACKAGED_PATCHES.is_dir() else _SOURCE_PATCHES
 
 _STOCK_ROW = re.compile(rb"^(?:-|([0-9a-f]{40})) (?:-|([0-9a-f]{40})) (.+)$", re.MULTILINE)
+_shared_patch = lru_cache(maxsize=1024)(Patch)  # Most are in every release, and are parsed once.
 
 
 @dataclass(frozen=True)
@@ -196,10 +197,17 @@ class Stack:
     def series(self, version: str) -> Series:
         names = self.patch_names(version)
         if not self.has_one_series:
-            return Series(version, tuple(Patch(name, self.read(name)) for name in names))
-        patches = (release_patch(version), *(Patch(name, self.read(name)) for name in names[1:]))
+            return Series(version, tuple(map(self._patch, names)))
+        patches = (release_patch(version), *map(self._patch, names[1:]))
         stock = f"{version}/{STOCK_FILE}"
         return Series(version, patches, self.read(stock) if (self.root / stock).exists() else b"")
 
     def all_series(self) -> list[Series]:
         return [self.series(version) for version in self.releases]
+
+    def touched_paths(self) -> set[str]:
+        """The files that the stack adds or changes on any release."""
+        return {path for series in self.all_series() for path in series.paths}
+
+    def _patch(self, name: str) -> Patch:
+        return _shared_patch(name, self.read(name))
