@@ -41,7 +41,6 @@ jobs:
     steps:
       - uses: actions/checkout@v5
         with:
-          fetch-depth: 0 # The upgrade tests take the released tool from the history.
           persist-credentials: false
       - uses: actions/setup-python@v6
         with:

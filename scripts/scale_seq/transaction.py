@@ -13,9 +13,11 @@ import os
 import shutil
 import signal
 import stat
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from scale_seq.errors import ToolError
 from scale_seq.git import blob_id
@@ -37,22 +39,32 @@ def is_interrupted(root: Path) -> bool:
     return (root / STAGING / _JOURNAL).exists()
 
 
+def exclusive(root: Path) -> AbstractContextManager[None]:
+    """Wait for other commands, and keep them out of `root`."""
+    return _lock(root, is_shared=False)
+
+
+def shared(root: Path) -> AbstractContextManager[None]:
+    """Wait until nothing is changing `root`, and keep it so."""
+    return _lock(root, is_shared=True)
+
+
 @contextmanager
-def exclusive(root: Path) -> Iterator[None]:
-    """Keep other commands out of `root`. The lock leaves no file and ends with the process."""
+def _lock(root: Path, is_shared: bool) -> Iterator[None]:
+    """The lock leaves no file and ends with the process."""
     if os.name == "nt":  # Windows cannot lock a folder; creating STAGING is the only guard.
         yield
         return
     import fcntl
 
+    kind = fcntl.LOCK_SH if is_shared else fcntl.LOCK_EX
     descriptor = os.open(root, os.O_RDONLY)
     try:
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
         except BlockingIOError:
-            raise ToolError(
-                f"Another scale-seq is changing {root}. Wait for it, then run this again."
-            ) from None
+            print(f"Waiting for another scale-seq to finish with {root}", file=sys.stderr)
+            fcntl.flock(descriptor, kind)
         yield
     finally:
         os.close(descriptor)
@@ -70,24 +82,30 @@ def require_writable(root: Path, paths: Mapping[str, object]) -> None:
 
 
 def write_all(
-    root: Path, contents: Mapping[str, bytes | None], finish: Callable[[], None] | None = None
+    root: Path,
+    contents: Mapping[str, bytes | None],
+    finish: Callable[[], None] | None = None,
+    note: Sequence[str] = (),
 ) -> None:
     """Give each path its content, or delete it for None. Call this under `exclusive`.
 
-    `finish` runs once the files are in place; if it raises, they are put back.
+    `finish` runs once the files are in place; if it raises, they are put back. `note` goes into
+    the journal, for whoever must undo `finish` after a kill.
     """
     changes = {path: new for path, new in contents.items() if read_if_present(root / path) != new}
     require_writable(root, changes)
     staging = root / STAGING
     with _signals_deferred():
         try:
-            _stage(root, changes)
+            _stage(root, changes, note)
             for index, (path, content) in enumerate(changes.items()):
                 if content is None:
                     (root / path).unlink()
                 else:
                     (root / path).parent.mkdir(parents=True, exist_ok=True)
                     os.replace(staging / f"{index}.new", root / path)
+            for path in changes:
+                _tidy_if_absent(root, path)
             if finish:
                 finish()
             (staging / _JOURNAL).unlink()
@@ -98,19 +116,23 @@ def write_all(
             ) from None
         finally:
             recover(root)
-        for path in changes:
-            _tidy_if_absent(root, path)
+
+
+def read_note(root: Path) -> list[str] | None:
+    """The note of an unfinished change. scale-seq 0.1.0 wrote none."""
+    return _read_journal(root / STAGING).get("note")
 
 
 def recover(root: Path) -> bool:
     """Undo an unfinished change and say whether there was one. Call this under `exclusive`."""
     staging = root / STAGING
-    entries = _read_journal(staging)
+    entries = _read_journal(staging)["files"]
     for index, (path, new_blob) in enumerate(entries):
         # Any other content means that the file was not reached, or was replaced since.
         if blob_id(read_if_present(root / path)) == new_blob:
             old = staging / f"{index}.old"
             if os.path.lexists(old):
+                (root / path).parent.mkdir(parents=True, exist_ok=True)
                 os.replace(old, root / path)
             else:
                 (root / path).unlink(missing_ok=True)
@@ -121,7 +143,7 @@ def recover(root: Path) -> bool:
     return bool(entries)
 
 
-def _stage(root: Path, changes: Mapping[str, bytes | None]) -> None:
+def _stage(root: Path, changes: Mapping[str, bytes | None], note: Sequence[str]) -> None:
     staging = root / STAGING
     staging.mkdir()
     for index, (path, content) in enumerate(changes.items()):
@@ -137,14 +159,15 @@ def _stage(root: Path, changes: Mapping[str, bytes | None]) -> None:
             (staging / f"{index}.new").chmod(mode)
     entries = [[path, blob_id(content)] for path, content in changes.items()]
     draft = staging / "journal.draft"
-    draft.write_text(json.dumps({"format": _JOURNAL_FORMAT, "files": entries}))
+    draft.write_text(json.dumps({"format": _JOURNAL_FORMAT, "files": entries, "note": note}))
     draft.replace(staging / _JOURNAL)
 
 
-def _read_journal(staging: Path) -> list[tuple[str, str | None]]:
+def _read_journal(staging: Path) -> dict[str, Any]:
     content = read_if_present(staging / _JOURNAL)
     try:
-        return [(path, blob) for path, blob in json.loads(content)["files"]] if content else []
+        journal = json.loads(content) if content else {"files": []}
+        return {**journal, "files": [(path, blob) for path, blob in journal["files"]]}
     except (ValueError, KeyError, TypeError):
         raise ToolError(
             f"{staging / _JOURNAL} is damaged, so an interrupted change cannot be undone. "
@@ -161,6 +184,8 @@ def _tidy_if_absent(root: Path, path: str) -> None:
     with suppress(OSError):
         for compiled in bytecode.glob(f"{file.stem}.*.pyc"):
             compiled.unlink()
+        if os.listdir(file.parent) == [bytecode.name]:
+            shutil.rmtree(bytecode)
         bytecode.rmdir()
     for folder in list(Path(path).parents)[:-1]:
         with suppress(OSError):

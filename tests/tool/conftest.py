@@ -1,12 +1,31 @@
 import shutil
-import zipfile
 
 import pytest
 
+from scale_seq.git import blob_id
+from scale_seq.stack.generated import regenerate
 from scale_seq.stack.series import Stack
-from scale_seq.stack.wheels import pinned_wheel
-from tool.helpers import commit_all, git, write_files
 from tool.miniature import Miniature
+from tool.trees import install, make_repository, release_files
+
+RETIRED_PATCH = """\
+From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
+From: Tester <tester@example.invalid>
+Date: Fri, 25 Dec 2026 09:00:00 +0000
+Subject: retired: add a module
+
+Why: the test needs it.
+
+Drop when: the stack is upgraded.
+
+diff --git a/{path} b/{path}
+new file mode 100644
+index 0000000000000000000000000000000000000000..{blob}
+--- /dev/null
++++ b/{path}
+@@ -0,0 +1 @@
++x = 1
+""".format(path="python/sglang/srt/scale_seq/retired/module.py", blob=blob_id(b"x = 1\n"))
 
 
 @pytest.fixture(scope="session")
@@ -17,11 +36,7 @@ def series():
 
 @pytest.fixture(scope="session")
 def stock_files(series):
-    """From the real wheel: every file that the series touches, and those that mark a package."""
-    names = [path for path, blob in series.stock_blobs.items() if blob]
-    names += ["__init__.py", "version.py", "srt/managers/schedule_batch.py", "srt/models/qwen3.py"]
-    with zipfile.ZipFile(pinned_wheel(Stack().release())) as archive:
-        return {name: archive.read(f"sglang/{name}") for name in names}
+    return release_files(series.version)
 
 
 @pytest.fixture
@@ -34,20 +49,25 @@ def hooked_file(series):
 @pytest.fixture
 def package(tmp_path, series, stock_files):
     """An installed sglang, on a path with spaces."""
-    site = tmp_path / "my env/lib/python3.12/site-packages"
-    write_files(site / "sglang", stock_files)
-    (site / f"sglang-{series.version}.dist-info").mkdir()
-    return site / "sglang"
+    return install(tmp_path / "my env", series.version, stock_files)
 
 
 @pytest.fixture
 def repository(tmp_path, stock_files):
     """A git checkout on upstream's layout, which states no version."""
-    folder = tmp_path / "my sglang"
-    write_files(folder / "python/sglang", stock_files)
-    git(folder, "init", "--quiet")
-    commit_all(folder, "upstream")
-    return folder
+    return make_repository(tmp_path / "my sglang", stock_files)
+
+
+@pytest.fixture(scope="session")
+def older_patches(tmp_path_factory, series):
+    """The stack without its last patch, and with a module that the present one lacks."""
+    root = shutil.copytree(Stack().root, tmp_path_factory.mktemp("older") / "patches")
+    lines = (root / "series").read_text().splitlines()
+    kept = [line for line in lines if not line.startswith(series.patches[-1].name)]
+    (root / "series").write_text("\n".join([*kept, "core/retired.patch", ""]))
+    (root / "core/retired.patch").write_text(RETIRED_PATCH)
+    regenerate(Stack(root))
+    return root
 
 
 @pytest.fixture(scope="session")

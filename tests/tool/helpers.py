@@ -5,6 +5,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+from click.testing import CliRunner
+
+from scale_seq.cli import main
+
 ROOT = Path(__file__).resolve().parents[2]
 GIT_IDENTITY = {
     "GIT_AUTHOR_NAME": "Tester",
@@ -39,10 +43,23 @@ def scale_seq(*args, code=0, cwd=None, prelude="", **variables):
     return output
 
 
+def run(*args, code=0, cwd=".", **variables):
+    """As `scale_seq`, but in this process, which saves Python's start."""
+    variables = dict.fromkeys(os.environ) | environment(**variables)
+    before = os.getcwd()
+    os.chdir(cwd)
+    try:
+        result = CliRunner(env=variables).invoke(main, list(map(str, args)), catch_exceptions=False)
+    finally:
+        os.chdir(before)
+    assert result.exit_code == code, result.output
+    return result.output
+
+
 def refusal(folder, *args, **options):
     """Run a command that must refuse and change nothing under `folder`. Return its message."""
     before = snapshot(folder)
-    message = scale_seq(*args, code=2, **options)
+    message = run(*args, code=2, **options)
     assert snapshot(folder) == before
     assert message.count("Error: ") == 1
     return message

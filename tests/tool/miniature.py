@@ -6,7 +6,7 @@ import zipfile
 from dataclasses import dataclass
 from pathlib import Path
 
-from tool.helpers import append, commit_all, edit, git, scale_seq, write_files
+from tool.helpers import append, commit_all, edit, git, run, write_files
 
 UPSTREAM = {
     "__init__.py": "",
@@ -82,7 +82,7 @@ class Miniature:
         }
 
     def run(self, *args, **options):
-        return scale_seq(*args, cwd=self.root, **{**self.variables, **options})
+        return run(*args, cwd=self.root, **{**self.variables, **options})
 
     def publish(self, version, changes=None, requires=()):
         """Put a release on the index. A change of None removes the file."""

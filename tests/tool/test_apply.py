@@ -1,6 +1,5 @@
 """apply, status and revert, with the real series on the real release's files."""
 
-import json
 import os
 import py_compile
 import shutil
@@ -9,18 +8,8 @@ import pytest
 
 from scale_seq.git import blob_id
 from scale_seq.stack.series import Stack
-from tool.helpers import append, commit_all, git, refusal, scale_seq, snapshot, write_files
-
-
-def status(target, *options):
-    return json.loads(scale_seq("status", "--json", target, *options))
-
-
-def is_patched(package, series):
-    return all(
-        blob_id((package / path).read_bytes()) == blob
-        for path, blob in series.patched_blobs.items()
-    )
+from tool.helpers import commit_all, git, refusal, run, scale_seq, snapshot, write_files
+from tool.trees import is_patched, status
 
 
 @pytest.fixture
@@ -28,20 +17,12 @@ def patches(tmp_path):
     return shutil.copytree(Stack().root, tmp_path / "other patches")
 
 
-@pytest.fixture
-def older_patches(patches, series):
-    """The stack without its last patch."""
-    listing = patches / series.version / "series"
-    listing.write_text("".join(listing.read_text().splitlines(keepends=True)[:-1]))
-    return patches
-
-
 def test_apply_then_revert_restores_every_byte(package, series, hooked_file):
     (package / hooked_file).chmod(0o755)
     stock = snapshot(package.parent)
     assert status(package)["state"] == "stock"
 
-    assert "Applied" in scale_seq("apply", package)
+    assert "Applied" in run("apply", package)
     assert is_patched(package, series)
     assert os.access(package / hooked_file, os.X_OK)
     found = status(package)
@@ -51,21 +32,21 @@ def test_apply_then_revert_restores_every_byte(package, series, hooked_file):
     for path, blob in series.stock_blobs.items():
         if blob is None and path.endswith(".py"):
             py_compile.compile(package / path)
-    scale_seq("revert", package)
+    run("revert", package)
     assert snapshot(package.parent) == stock
-    assert "Nothing to revert" in scale_seq("revert", package)
+    assert "Nothing to revert" in run("revert", package)
 
 
 def test_applying_twice_changes_nothing(package):
-    scale_seq("apply", package)
+    run("apply", package)
     applied = snapshot(package)
-    assert "Already applied" in scale_seq("apply", package)
+    assert "Already applied" in run("apply", package)
     assert snapshot(package) == applied
 
 
 def test_check_changes_nothing(package):
     stock = snapshot(package)
-    assert "Would apply" in scale_seq("apply", "--check", package)
+    assert "Would apply" in run("apply", "--check", package)
     assert snapshot(package) == stock
 
 
@@ -85,7 +66,7 @@ def test_virtualenv_inside_another_repository(tmp_path, package, series):
 def test_hard_links_keep_the_stock_content(tmp_path, package, series):
     cache = shutil.copytree(package, tmp_path / "uv cache", copy_function=os.link)
     stock = snapshot(cache)
-    scale_seq("apply", package)
+    run("apply", package)
     assert is_patched(package, series)
     assert snapshot(cache) == stock
 
@@ -93,7 +74,7 @@ def test_hard_links_keep_the_stock_content(tmp_path, package, series):
 def test_patches_checked_out_with_crlf(package, patches, series):
     for file in filter(os.path.isfile, patches.rglob("*")):
         file.write_bytes(file.read_bytes().replace(b"\n", b"\r\n"))
-    scale_seq("apply", package, "--patches", patches)
+    run("apply", package, "--patches", patches)
     assert is_patched(package, series)
     assert status(package)["state"] == "applied"
 
@@ -101,59 +82,46 @@ def test_patches_checked_out_with_crlf(package, patches, series):
 def test_tree_checked_out_with_crlf_keeps_its_line_ends(package, stock_files, series, hooked_file):
     write_files(package, {n: text.replace(b"\n", b"\r\n") for n, text in stock_files.items()})
     stock = snapshot(package)
-    scale_seq("apply", package)
+    run("apply", package)
     patched = (package / hooked_file).read_bytes()
     assert patched.count(b"\n") == patched.count(b"\r\n")
     assert blob_id(patched.replace(b"\r\n", b"\n")) == series.patched_blobs[hooked_file]
-    scale_seq("revert", package)
+    run("revert", package)
     assert snapshot(package) == stock
 
 
 def test_older_stack_is_upgraded_in_place(package, older_patches, series):
     stock = snapshot(package)
-    scale_seq("apply", package, "--patches", older_patches)
+    run("apply", package, "--patches", older_patches)
     assert status(package)["state"] == "outdated"
-    assert "in place of" in scale_seq("apply", package)
+    assert "in place of" in run("apply", package)
     assert is_patched(package, series)
-    scale_seq("revert", package)
+    run("revert", package)
     assert snapshot(package) == stock
 
 
 def test_upgrade_undoes_a_dropped_patch(tmp_path, package, older_patches):
     direct = shutil.copytree(package, tmp_path / "direct/sglang")
-    scale_seq("apply", direct, "--patches", older_patches)
-    scale_seq("apply", package)
-    scale_seq("apply", package, "--patches", older_patches)
+    run("apply", direct, "--patches", older_patches)
+    run("apply", package)
+    run("apply", package, "--patches", older_patches)
     assert snapshot(package) == snapshot(direct)
 
 
-def test_edit_is_reported_and_lost_only_by_force(package, hooked_file):
-    stock = snapshot(package)
-    scale_seq("apply", package)
-    append(package / hooked_file)
-    assert status(package)["edited"] == [hooked_file]
-    assert f"edited  {hooked_file}" in scale_seq("status", package)
-    for command in ("apply", "revert"):
-        message = refusal(package, command, package)
-        assert hooked_file in message and "revert --force" in message
-    scale_seq("revert", "--force", package)
-    assert snapshot(package) == stock
-
-
 def test_reinstalled_sglang_is_patched_again(package, stock_files, series):
-    scale_seq("apply", package)
+    run("apply", package)
     write_files(package, stock_files)
     assert status(package)["state"] == "stock"
-    scale_seq("apply", package)
+    run("apply", package)
     assert is_patched(package, series)
 
 
 def test_revert_puts_no_old_file_into_a_newer_sglang(tmp_path, package, stock_files):
     newer = {name: text + b"# A later release.\n" for name, text in stock_files.items()}
     write_files(tmp_path / "newer", newer)
-    scale_seq("apply", package)
+    run("apply", package)
     write_files(package, newer)
-    scale_seq("revert", "--force", package)
+    run("revert", "--force", package)
     assert snapshot(package) == snapshot(tmp_path / "newer")
 
 
@@ -162,30 +130,32 @@ def test_commit_makes_one_commit_a_patch(repository, series):
     write_files(repository, {"notes.txt": "mine"})
     git(repository, "add", "notes.txt")
 
-    scale_seq("apply", "--commit", repository)
+    run("apply", "--commit", repository)
     subjects = git(repository, "log", "--reverse", "--format=%s", f"{base}..").splitlines()
     assert subjects == [patch.field("Subject") for patch in series.patches]
     assert is_patched(repository / "python/sglang", series)
     assert git(repository, "status", "--porcelain") == "A  notes.txt"
-    assert "Already applied" in scale_seq("apply", "--commit", repository)
+    assert "Already applied" in run("apply", "--commit", repository)
 
-    scale_seq("revert", repository)
+    assert git(repository, "for-each-ref", "--format=%(refname)", "refs/scale-seq") == ""
+
+    run("revert", repository)
     assert git(repository, "rev-parse", "HEAD") == base
     assert git(repository, "status", "--porcelain", "--ignored") == "A  notes.txt"
 
 
 def test_commit_replaces_an_older_stacks_commits(repository, older_patches, series):
-    scale_seq("apply", "--commit", repository, "--patches", older_patches)
-    scale_seq("apply", "--commit", repository)
+    run("apply", "--commit", repository, "--patches", older_patches)
+    run("apply", "--commit", repository)
     assert git(repository, "rev-list", "--count", "HEAD") == str(1 + len(series.patches))
     assert git(repository, "status", "--porcelain") == ""
 
 
 def test_revert_keeps_commits_made_since(repository):
-    scale_seq("apply", "--commit", repository)
+    run("apply", "--commit", repository)
     write_files(repository, {"notes.txt": "mine"})
     commit_all(repository, "my work")
-    assert "its commits stay" in scale_seq("revert", repository)
+    assert "its commits stay" in run("revert", repository)
     assert git(repository, "log", "-1", "--format=%s") == "my work"
 
 
@@ -200,9 +170,9 @@ def test_tree_patched_by_plain_git_am(repository, series):
     stock = snapshot(repository)
     git(repository, "am", *(Stack().root / patch.name for patch in series.patches))
     assert status(repository)["state"] == "applied-without-receipt"
-    assert "Already applied" in scale_seq("apply", repository)
+    assert "Already applied" in run("apply", repository)
     assert "no receipt" in refusal(repository, "revert", repository)
-    scale_seq("revert", "--force", repository)
+    run("revert", "--force", repository)
     assert snapshot(repository) == stock
 
 

@@ -5,63 +5,28 @@ import itertools
 import json
 import os
 import signal
-import zipfile
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from scale_seq import transaction
 from scale_seq.errors import ToolError
 from scale_seq.install.apply import apply
 from scale_seq.install.receipt import RECEIPT_FILE
 from scale_seq.install.target import Target
 from scale_seq.stack.series import Stack
-from scale_seq.stack.wheels import unpinned_wheel
-from tool.helpers import append, edit, refusal, scale_seq, snapshot, write_files
-
-SIGNAL_AT_A_RENAME = """
-import itertools, os
-calls, replace = itertools.count(), os.replace
-def signal_then_replace(*args):
-    if next(calls) == {call}:
-        os.kill(os.getpid(), {signal})
-    replace(*args)
-os.replace = signal_then_replace
-"""
-
-
-def test_unsupported_release_is_named(package, series):
-    (package.parent / f"sglang-{series.version}.dist-info").rename(
-        package.parent / "sglang-0.4.9.dist-info"
-    )
-    for command in ("apply", "status"):
-        message = refusal(package, command, package)
-        assert "sglang 0.4.9, which is not supported" in message and series.version in message
-
-
-@pytest.mark.slow
-def test_real_unsupported_release_is_named(tmp_path, series):
-    with zipfile.ZipFile(unpinned_wheel("0.5.18")) as archive:
-        archive.extractall(tmp_path, [n for n in archive.namelist() if n.startswith("sglang/")])
-    message = refusal(tmp_path, "apply", tmp_path)
-    assert "sglang 0.5.18, which is not supported" in message and series.version in message
+from tool.helpers import append, edit, git, refusal, run, scale_seq, snapshot, write_files
+from tool.trees import KILL_AFTER_GIT, SIGNAL_AT_A_RENAME, is_patched, status
 
 
 def test_no_sglang(tmp_path):
     assert "There is no sglang in" in refusal(tmp_path, "apply", tmp_path)
     hide_sglang = "import sys; sys.modules['sglang'] = None"
-    assert "sglang is not installed" in refusal(tmp_path, "apply", prelude=hide_sglang)
+    assert "sglang is not installed" in scale_seq("apply", prelude=hide_sglang, code=2)
 
 
-def test_edited_stock_file_is_named(package, repository, hooked_file):
-    for folder in (package, repository / "python/sglang"):
-        append(folder / hooked_file)
-        message = refusal(folder, "apply", folder)
-        assert hooked_file in message and "edited" in message
-
-
-def test_users_file_in_the_way_is_kept(package):
-    write_files(package, {"srt/models/qwen3_scale_seq.py": "mine = True\n"})
-    assert "srt/models/qwen3_scale_seq.py" in refusal(package, "apply", package)
+def test_users_file_in_the_way_is_kept(package, series):
+    write_files(package, {series.added_paths[-1]: "mine = True\n"})
+    assert series.added_paths[-1] in refusal(package, "apply", package)
 
 
 def test_published_patch_is_recognised(package):
@@ -79,10 +44,11 @@ def test_no_git(tmp_path, package):
     assert "Install git" in refusal(package, "apply", package, PATH=tmp_path / "nothing")
 
 
-def test_two_applies_at_once(package):
-    with transaction.exclusive(package):
-        assert "Another scale-seq" in refusal(package, "apply", package)
-    assert "Applied" in scale_seq("apply", package)
+def test_eight_applies_at_once_all_succeed(package, series):
+    with ThreadPoolExecutor(8) as ranks:
+        outputs = list(ranks.map(lambda _: scale_seq("apply", package), range(8)))
+    assert sum("Already applied" in output for output in outputs) == 7
+    assert is_patched(package, series)
 
 
 @pytest.mark.parametrize(
@@ -96,12 +62,19 @@ def test_two_applies_at_once(package):
 )
 def test_damaged_receipt_has_a_way_out(package, damage):
     stock = snapshot(package)
-    scale_seq("apply", package)
+    run("apply", package)
     receipt = package / RECEIPT_FILE
     receipt.write_text(damage(receipt.read_text()))
     for command in ("apply", "status", "revert"):
         assert "is damaged. Run `scale-seq revert --force`" in refusal(package, command, package)
-    scale_seq("revert", "--force", package)
+    run("revert", "--force", package)
+    assert snapshot(package) == stock
+
+
+def test_damaged_receipt_of_a_stack_that_is_gone(package):
+    stock = snapshot(package)
+    write_files(package, {RECEIPT_FILE: "{"})
+    assert "not applied" in run("revert", "--force", package)
     assert snapshot(package) == stock
 
 
@@ -121,14 +94,14 @@ def test_receipt_from_a_later_version(package):
 )
 def test_broken_last_patch_changes_no_file(mini, old, new):
     package = mini.install("1.0")
-    edit(mini.patches / "1.0/registry.patch", old, new)
+    edit(mini.patches / "hooks/registry.patch", old, new)
     message = refusal(package, "apply", package, **mini.variables)
-    assert "1.0/registry.patch does not apply" in message
+    assert "hooks/registry.patch does not apply" in message
 
 
 def test_patch_outside_the_wheel_is_refused(mini):
     package = mini.install("1.0")
-    edit(mini.patches / "1.0/registry.patch", "python/sglang/srt/", "test/srt/")
+    edit(mini.patches / "hooks/registry.patch", "python/sglang/srt/", "test/srt/")
     assert "an installed sglang lacks" in refusal(package, "apply", package, **mini.variables)
 
 
@@ -137,27 +110,52 @@ def test_kill_midway_is_undone_by_the_next_command(package, call):
     stock = snapshot(package)
     kill = SIGNAL_AT_A_RENAME.format(call=call, signal=int(signal.SIGKILL))
     scale_seq("apply", package, prelude=kill, code=-signal.SIGKILL)
-    assert "half changed" in scale_seq("status", package, code=1)
-    scale_seq("revert", package)
+    assert "half changed" in run("status", package, code=1)
+    run("revert", package)
     assert snapshot(package) == stock
 
     scale_seq("apply", package, prelude=kill, code=-signal.SIGKILL)
-    assert "Applied" in scale_seq("apply", package)
-    scale_seq("revert", package)
+    assert "Applied" in run("apply", package)
+    run("revert", package)
     assert snapshot(package) == stock
+
+
+@pytest.mark.parametrize("step", ["fast-import", "update-index", "update-ref"])
+def test_kill_during_commit_leaves_the_branch_as_it_was(repository, hooked_file, step):
+    append(repository / "python/sglang" / hooked_file)
+    git(repository, "add", "--all")
+
+    def state():
+        return snapshot(repository), git(repository, "log"), git(repository, "diff", "--cached")
+
+    before, kill = state(), KILL_AFTER_GIT.format(step=step)
+    scale_seq("apply", "--commit", repository, prelude=kill, code=-signal.SIGKILL)
+    run("revert", repository)
+    assert state() == before
+
+
+@pytest.mark.parametrize("step", ["update-index", "update-ref"])
+def test_kill_during_revert_leaves_the_commits(repository, step):
+    run("apply", "--commit", repository)
+    tip, kill = git(repository, "rev-parse", "HEAD"), KILL_AFTER_GIT.format(step=step)
+    scale_seq("revert", repository, prelude=kill, code=-signal.SIGKILL)
+    assert "Already applied" in run("apply", repository)
+    assert status(repository)["state"] == "applied"
+    assert git(repository, "rev-parse", "HEAD") == tip
+    assert git(repository, "status", "--porcelain") == ""
 
 
 def test_polite_kill_waits_until_the_tree_is_whole(package):
     terminate = SIGNAL_AT_A_RENAME.format(call=3, signal=int(signal.SIGTERM))
     scale_seq("apply", package, prelude=terminate, code=-signal.SIGTERM)
-    assert "Already applied" in scale_seq("apply", package)
+    assert "Already applied" in run("apply", package)
 
 
 @pytest.mark.parametrize("function", ["chmod", "replace"])
 def test_full_disk_at_any_step_changes_nothing(mini, monkeypatch, function):
     package = mini.install("1.0")
     stock, real = snapshot(package), getattr(os, function)
-    for failing_call in range(5):  # Three files, the receipt and its ignore file.
+    for failing_call in range(7):  # Four files, and the three in .scale-seq/.
         calls = itertools.count(-failing_call)
 
         def fail_once(*args, calls=calls, **options):

@@ -1,4 +1,4 @@
-"""The record that `apply` leaves in a package, from which `revert` restores it."""
+"""What `apply` found in a package and left there, from which `revert` restores it. Untracked."""
 
 from __future__ import annotations
 
@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from scale_seq.errors import ToolError
-from scale_seq.git import blob_id
+from scale_seq.install.record import RECORD_FILE
 from scale_seq.install.target import Target
 from scale_seq.stack.patch import stays_inside
 
 RECEIPT_FILE = ".scale-seq/receipt.json"
 _IGNORE_FILE = ".scale-seq/.gitignore"
+_IGNORED = f"*\n!{RECORD_FILE.rpartition('/')[2]}\n".encode()
 _FORMAT = 1
 
 NO_RECEIPT: dict[str, bytes | None] = {RECEIPT_FILE: None, _IGNORE_FILE: None}
@@ -40,6 +41,7 @@ class Receipt:
     patches: list[str]
     originals: dict[str, bytes | None]  # None for a file that the stack added.
     patched_blobs: dict[str, str | None]
+    patched: dict[str, bytes]  # What later edits are told from. scale-seq 0.1.0 kept none.
     commits: Commits | None = None
 
     def as_files(self) -> dict[str, bytes | None]:
@@ -50,24 +52,16 @@ class Receipt:
             "patches": self.patches,
             "commits": self.commits and [self.commits.base, self.commits.tip],
             "files": {
-                path: {"patched_blob": self.patched_blobs[path], "original": _pack(original)}
+                path: {
+                    "patched_blob": self.patched_blobs[path],
+                    "original": _pack(original),
+                    "patched": _pack(self.patched.get(path)),
+                }
                 for path, original in self.originals.items()
             },
         }
         text = json.dumps({**record, "checksum": _checksum(record)}, indent=1) + "\n"
-        return {_IGNORE_FILE: b"*\n", RECEIPT_FILE: text.encode()}
-
-    def changed_files(self, target: Target) -> list[str]:
-        """The files that are no longer as `apply` left them."""
-        return [p for p, blob in self.patched_blobs.items() if blob_id(target.read(p)) != blob]
-
-    def is_obsolete(self, target: Target) -> bool:
-        """Whether an installer or git has since replaced sglang: no trace of a hook is left."""
-        changed = self.changed_files(target)
-        hooked = [path for path, original in self.originals.items() if original is not None]
-        return bool(hooked) and all(
-            path in changed and b"scale_seq" not in (target.read(path) or b"") for path in hooked
-        )
+        return {_IGNORE_FILE: _IGNORED, RECEIPT_FILE: text.encode()}
 
 
 def read_receipt(target: Target) -> Receipt | None:
@@ -88,9 +82,10 @@ def read_receipt(target: Target) -> Receipt | None:
             patches=record["patches"],
             originals={path: _unpack(entry["original"]) for path, entry in files.items()},
             patched_blobs={path: entry["patched_blob"] for path, entry in files.items()},
+            patched={p: text for p, e in files.items() if (text := _unpack(e.get("patched")))},
             commits=Commits(*record["commits"]) if record["commits"] else None,
         )
-    except (ValueError, KeyError, TypeError, zlib.error):
+    except (ValueError, KeyError, TypeError, AttributeError, zlib.error):
         raise DamagedReceipt(
             f"The receipt {file} is damaged. Run `scale-seq revert --force`, which works the "
             "stock files out from the patches instead."

@@ -7,9 +7,11 @@ from enum import Enum
 from typing import Any
 
 from scale_seq import transaction
-from scale_seq.install.identify import patched_series, stock_series
+from scale_seq.install.applied import find_applied
+from scale_seq.install.identify import identify, unknown_stack_release
 from scale_seq.install.receipt import read_receipt
-from scale_seq.install.revert import files_to_restore
+from scale_seq.install.removal import plan_removal
+from scale_seq.install.stock import StockFiles
 from scale_seq.install.target import Target
 from scale_seq.stack.footprint import measure
 from scale_seq.stack.series import Stack
@@ -45,25 +47,36 @@ class Status:
 
     @property
     def stack_in_words(self) -> str:
-        return _STATE_WORDS[self.state].format(stack=f"{self.stack} ({len(self.patches)} patches)")
+        name = f"{self.stack} ({len(self.patches)} patches)" if self.stack else "unknown"
+        return _STATE_WORDS[self.state].format(stack=name)
 
 
-def read_status(stack: Stack, target: Target) -> Status:
-    folder = str(target.package)
-    if transaction.is_interrupted(target.package):
-        return Status(folder, target.claimed_version(), State.INTERRUPTED)
-    receipt = read_receipt(target)
-    if receipt and not receipt.is_obsolete(target):
-        is_supported = receipt.release in stack.releases
-        is_current = is_supported and stack.series(receipt.release).digest == receipt.stack
-        state = State.APPLIED if is_current else State.OUTDATED
-        edited = sorted(receipt.changed_files(target))
-        return Status(folder, receipt.release, state, receipt.stack, receipt.patches, edited)
-    if series := patched_series(stack, target):
-        names = [patch.name for patch in series.patches]
-        return Status(folder, series.version, State.NO_RECEIPT, series.digest, names)
-    leftovers = files_to_restore(target, receipt, force=True) if receipt else {}
-    return Status(folder, stock_series(stack, target, leftovers).version, State.STOCK)
+def read_status(stack: Stack, target: Target, release: str | None = None) -> Status:
+    with transaction.shared(target.package):
+        if transaction.is_interrupted(target.package):
+            return Status(str(target.package), target.claimed_version(), State.INTERRUPTED)
+        return _read_status(stack, target, release)
+
+
+def _read_status(stack: Stack, target: Target, asked: str | None) -> Status:
+    folder, stock = str(target.package), StockFiles(stack, target, may_download=False)
+    applied = find_applied(stack, target.read, read_receipt(target))
+    removal = plan_removal(applied, target.read, stock)
+    if release := unknown_stack_release(removal.read):
+        return Status(folder, release, State.OUTDATED)
+    if applied is None or not removal.is_live:
+        return Status(folder, identify(stack, target, removal.read, asked), State.STOCK)
+
+    record, release, state = applied.record, applied.record.release, State.OUTDATED
+    if release in stack.releases:  # A fork may have merged a later release since.
+        release = identify(stack, target, removal.read, asked, release)
+        if stack.series(release).digest == record.stack:
+            if not applied.is_guessed:
+                state = State.APPLIED
+            elif removal.is_whole:
+                state = State.NO_RECEIPT
+    edited = sorted(applied.changed_files(target.read))
+    return Status(folder, release, state, record.stack, record.patches, edited)
 
 
 def as_text(stack: Stack, status: Status | None) -> str:

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import importlib.util
+import json
 import os
 import re
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 from scale_seq.errors import ToolError
 from scale_seq.git import Git
 from scale_seq.transaction import read_if_present
 
-_PACKAGE_PLACES = (".", "python/sglang", "sglang", "lib/python*/site-packages/sglang")
+_PACKAGE_PLACES = (".", "python/sglang", "sglang")
+_SITE_PACKAGES = "lib/python*/site-packages"
 
 
 @dataclass(frozen=True)
@@ -23,23 +29,27 @@ class Target:
         return read_if_present(self.package / path)
 
     def installed_version(self) -> str | None:
-        """The version that an installer recorded, without a local part such as `+cu130`."""
+        """The version that an installer recorded beside the package."""
         records = list(self.package.parent.glob("sglang-*.dist-info"))
         if len(records) != 1:
             return None
-        return records[0].stem.removeprefix("sglang-").partition("+")[0]
+        return records[0].stem.removeprefix("sglang-")
+
+    def tagged_version(self) -> str | None:
+        """The version that a checkout's last commit is tagged with."""
+        git = self.git()
+        tag = git and git.attempt("describe", "--tags", "--exact-match", "--match", "v[0-9]*")
+        return tag.removeprefix("v") if tag else None
 
     def claimed_version(self) -> str | None:
-        """The best guess at the version. In a source tree it may be stale: use it in messages."""
+        """The version less a local part such as `+cu130`. In a source tree it may be stale."""
         if installed := self.installed_version():
-            return installed
+            return installed.partition("+")[0]
         for file in ("_version.py", "version.py"):
             pattern = rb"^__version__ = (?:version = )?['\"]([^'\"]+)"
             if found := re.search(pattern, self.read(file) or b"", re.MULTILINE):
-                return found[1].decode(errors="replace")
-        git = self.git()
-        tag = git.attempt("describe", "--tags", "--match", "v[0-9]*") if git else None
-        return tag.removeprefix("v") if tag else None
+                return found[1].decode(errors="replace").partition("+")[0]
+        return self.tagged_version()
 
     def git(self) -> Git | None:
         """git in the package's folder, if a repository tracks the package."""
@@ -75,8 +85,23 @@ def environment_target() -> Target | None:
 
 
 def _search(root: Path) -> Target | None:
-    for place in _PACKAGE_PLACES:
-        for folder in sorted(root.glob(place)) if "*" in place else [root / place]:
-            if (folder / "__init__.py").is_file() and (folder / "srt").is_dir():
-                return Target(folder.resolve())
+    sites = [root, *sorted(root.glob(_SITE_PACKAGES))]
+    sources = (source for site in sites for source in _editable_sources(site))
+    for folder in (base / place for base in chain(sites, sources) for place in _PACKAGE_PLACES):
+        is_named = folder == root or folder.name == "sglang"
+        if is_named and (folder / "__init__.py").is_file() and (folder / "srt").is_dir():
+            return Target(folder.resolve())
     return None
+
+
+def _editable_sources(site: Path) -> Iterator[Path]:
+    """Where an editable install may lead: by the installer's record, or by a path file."""
+    for record in site.glob("sglang-*.dist-info/direct_url.json"):
+        with suppress(ValueError, KeyError):
+            origin = json.loads(record.read_bytes())
+            if origin["dir_info"]["editable"]:
+                yield Path(unquote(urlparse(origin["url"]).path), origin.get("subdirectory", ""))
+    for path_file in sorted(site.glob("*.pth")):
+        for line in os.fsdecode(path_file.read_bytes()).splitlines():
+            if os.path.isdir(site / line.rstrip()):
+                yield site / line.rstrip()

@@ -20,9 +20,7 @@ def with_lf(content: bytes | None) -> bytes | None:
     return content and content.replace(b"\r\n", b"\n")
 
 
-def rehearse(
-    series: Series, start: Mapping[str, bytes | None], *, reverse: bool = False
-) -> list[Files]:
+def rehearse(series: Series, start: Mapping[str, bytes | None]) -> list[Files]:
     """The files that each patch touches, as it leaves them, with LF line ends."""
     steps = []
     with tempfile.TemporaryDirectory(prefix="scale-seq-") as scratch:
@@ -31,10 +29,9 @@ def rehearse(
             if (text := with_lf(content)) is not None:
                 (package / path).parent.mkdir(parents=True, exist_ok=True)
                 (package / path).write_bytes(text)
-        options = ["--whitespace=nowarn", *(["--reverse"] if reverse else [])]
-        for patch in reversed(series.patches) if reverse else series.patches:
+        for patch in series.patches:
             try:
-                Git(Path(scratch)).run("apply", *options, stdin=patch.content)
+                Git(Path(scratch)).run("apply", "--whitespace=nowarn", stdin=patch.content)
             except GitError as error:
                 raise ToolError(
                     f"{patch.name} does not apply to sglang {series.version} "
@@ -43,12 +40,3 @@ def rehearse(
                 ) from None
             steps.append({c.path: read_if_present(package / c.path) for c in patch.changes})
     return steps
-
-
-def outcome(steps: list[Files], start: Mapping[str, bytes | None]) -> Files:
-    """The files after the last step. One that began with CRLF line ends has them again."""
-    files = {path: content for step in steps for path, content in step.items()}
-    for path, content in files.items():
-        if content and b"\r\n" in (start[path] or b""):
-            files[path] = content.replace(b"\n", b"\r\n")
-    return files
