@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from support.parity import FLOAT32, random_prompt
+from support.parity import random_prompt
+from support.replies import close_to
 from support.server import ADMIN, Server
 from support.talker import Talker
 
@@ -47,10 +48,6 @@ def client(server):
 
     with openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0) as client:
         yield client
-
-
-def close_to(logprobs):
-    return pytest.approx(logprobs, abs=FLOAT32.largest)
 
 
 def counts(usage):

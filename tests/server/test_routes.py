@@ -16,6 +16,7 @@ from settled import surface
 from support.checkpoints import VOCAB_SIZE, table_name, write_checkpoint
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
+from support.replies import answer, assert_refused
 from support.server import ADMIN, Completion, Server, generate_body, unused_models
 from support.sessions import close_session, open_session, turn
 
@@ -59,16 +60,6 @@ def server(generating, reference):
 @pytest.fixture
 def rng(request):
     return random.Random(request.node.name)
-
-
-def answer(server, route, body=None):
-    response = server.post(route, body)
-    assert response.ok, response.text
-    return response.json() if response.content else None
-
-
-def assert_refused(response, word):
-    assert (response.status_code, word in response.text) == (400, True), response.text
 
 
 def test_top_and_chosen_logprobs(server, reference, rng):
@@ -255,57 +246,6 @@ def test_a_refused_field_is_named(server):
     assert_refused(server.post("/generate", batch), "lora_path is not supported")
 
 
-BAD_FIELDS = [
-    ("input_ids", [1, VOCAB_SIZE]),
-    ("input_ids", [-1]),
-    ("input_ids", [[1], [VOCAB_SIZE]]),
-    ("top_logprobs_num", VOCAB_SIZE + 1),
-    ("top_logprobs_num", -1),
-    ("token_ids_logprob", [VOCAB_SIZE]),
-    ("logprob_start_len", -2),
-    ("logprob_start_len", 9),
-    ("custom_labels", {"team": "a"}),
-    ("extra_key", ["a"]),
-    ("session_params", {"name": "a"}),
-    ("session_params", {"id": ["a"]}),
-    ("session_params", {"id": "a", "offset": "1"}),
-    ("session_params", {"id": "a", "replace": True}),
-]
-BAD_SAMPLING = [
-    ("max_new_tokens", 2.5),
-    ("min_new_tokens", 0.5),
-    ("top_k", 2**40),
-    ("stream_interval", 0),
-    ("sampling_seed", 2**63),
-    ("stop_token_ids", [VOCAB_SIZE]),
-    ("stop", [1]),
-    ("repetition_penalty", 1e-60),
-    ("logit_bias", {"1": 1e39}),
-    ("json_schema", {"type": "object"}),
-    ("custom_params", "a"),
-    ("skip_special_tokens", "no"),
-    ("is_normalized", True),
-    ("beam_width", 2),
-    ("n", "2"),
-    ("temperature", "hot"),
-    ("max_tokens", 5),  # the OpenAI routes' name
-    ("stop_regex", "("),
-    ("stop_regex", ["(?<=a+)b"]),  # it parses, but does not compile
-]
-
-
-def test_a_bad_value_is_named(server):
-    for field, value in BAD_FIELDS:
-        assert_refused(server.post("/generate", generate_body([1, 2], 2, **{field: value})), field)
-    for field, value in BAD_SAMPLING:
-        body = generate_body([1, 2], 2, sampling_params={field: value})
-        response = server.post("/generate", body)
-        # Newer releases check types as they parse, and name only the value.
-        assert_refused(response, "expected" if "expected" in response.text else field)
-    for text in ("", ["a", ""]):
-        assert_refused(server.post("/generate", {"text": text}), "empty")
-
-
 JUNK = ["a", -1, 1.5, 2**70, None, [], ["a"], [None], [[], []], [1, 1], ["a"] * 3, {"a": 1}]
 
 
@@ -313,14 +253,12 @@ JUNK = ["a", -1, 1.5, 2**70, None, [], ["a"], [None], [[], []], [1, 1], ["a"] * 
     ("route", "prompts"), [("/generate", "ab"), ("/generate", ["a", "b"]), ("/encode", "ab")]
 )
 def test_junk_in_any_field_never_ends_the_server(server, embedder, route, prompts):
-    """sglang answers 500 to some lists that are shorter than their batch."""
-    statuses = (200, 400) if isinstance(prompts, str) else (200, 400, 500)
     target, kind = (embedder, "Embedding") if route == "/encode" else (server, "Generate")
     schemas = target.get("/openapi.json").json()["components"]["schemas"]
     for field, value in itertools.product(schemas[f"{kind}ReqInput"]["properties"], JUNK):
         body = {"text": prompts, "sampling_params": {"max_new_tokens": 0}, field: value}
         response = target.post(route, body)
-        assert response.status_code in statuses, (field, value, response.text)
+        assert response.status_code in (200, 400), (field, value, response.text)
     target.assert_idle()
 
 

@@ -30,6 +30,13 @@ TESTED_ROUTES = {
     "server/test_parity.py::test_matches_the_reference": "/generate /flush_cache /v1/loads",
     "server/test_clients.py::test_completion": "/v1/completions",
     "server/test_clients.py::test_chat": "/v1/chat/completions",
+    "server/inputs/test_ordinary.py::test_responses": "/v1/responses",
+    "server/inputs/test_ordinary.py::test_messages": "/v1/messages /v1/messages/count_tokens",
+    "server/inputs/test_ordinary.py::test_ollama": "/api/chat /api/generate",
+    "server/inputs/test_ordinary.py::test_tokenizing": "/v1/tokenize /v1/detokenize",
+    "server/inputs/test_ordinary.py::test_the_server_reports_n_and_its_longest_request": (
+        "/server_info /v1/models /v1/models/{model:path}"
+    ),
     "server/test_routes.py::test_score": "/v1/score",
     "server/test_routes.py::test_embeddings": "/encode /v1/embeddings",
     "server/test_routes.py::test_routes_of_another_kind_of_server": (
@@ -52,19 +59,23 @@ TESTED_ROUTES = {
 
 OTHER_ROUTES = {
     "another spelling of generating, scoring or embedding": """
-        /v1/responses* /v1/messages* /api/* /invocations /vertex_generate /v1/decisions
-        /v1/systemone /v2/embed /health /health_generate
+        /invocations /vertex_generate /v1/decisions /v1/systemone /v2/embed /health /health_generate
     """,
-    "text alone": "*tokenize /parse_function_call /separate_reasoning",
+    "text alone": """
+        /tokenize /detokenize /parse_function_call /separate_reasoning /v1/responses/{response_id}
+        /v1/responses/{response_id}/cancel
+    """,
     "reports and logs": """
-        / /ping /ready /docs* /redoc /openapi.json /v1/models* *model_info *server_info /get_load
-        *weight_version /configure_logging /set_trace_level /set_internal_state /freeze_gc
+        / /ping /ready /docs /docs/oauth2-redirect /redoc /openapi.json /api/show /api/tags
+        /model_info /get_model_info /get_server_info /get_load /weight_version /get_weight_version
+        /update_weight_version /configure_logging /set_trace_level /set_internal_state /freeze_gc
         /start_profile /stop_profile
     """,
     "the rest of a refused feature": """
         /load_lora_adapter_from_tensors /list_external_corpora /clear_hicache_storage_backend
         /get_hicache_l3_cache_layout /unified-cache/external-linker /plugin_weight_update
-        *remote_instance_transfer_engine_info /checkpoint/status /pd_role_switch *_elastic_ep
+        /remote_instance_transfer_engine_info /get_remote_instance_transfer_engine_info
+        /checkpoint/status /pd_role_switch /scale_elastic_ep /is_scaling_elastic_ep
         /v1/audio/transcriptions /v1/realtime
     """,
 }
@@ -99,29 +110,44 @@ TESTED_FIELDS = {
     """,
     "server/test_clients.py::test_chat": "text",
     "server/test_routes.py::test_top_and_chosen_logprobs": "top_logprobs_num token_ids_logprob n",
-    "server/test_routes.py::test_hidden_states": "return_hidden_states",
+    "server/inputs/test_hidden_states.py::test_across_a_retraction": "return_hidden_states",
     "server/test_routes.py::test_a_session_branches": "session_params",
-    "server/test_routes.py::test_a_bad_value_is_named": "beam_width is_normalized",
+    "server/inputs/test_mistakes.py::test_a_bad_value_is_named": "beam_width is_normalized",
+    "server/inputs/test_ordinary.py::test_stop_ids_of_another_model_are_ignored": "stop_token_ids",
+    "server/inputs/test_dead_ends.py::test_a_grammar_that_ends_before_min_new_tokens": (
+        "regex min_new_tokens"
+    ),
 }
 
 OTHER_FIELDS = {
     "sampling and stopping, after the last row is picked": """
-        temperature top_p top_k min_p *_penalty min_new_tokens stop* ignore_eos no_stop_trim
-        json_schema regex ebnf* structural_tag logit_bias sampling_seed custom_params watermark
-        custom_logit_processor require_reasoning max_thinking_tokens *sampling_mask*
-        sampling_logprobs_mode token_ids_logprob_rows return_entropy
+        temperature top_p top_k min_p frequency_penalty presence_penalty repetition_penalty stop
+        stop_regex ignore_eos no_stop_trim json_schema ebnf ebnf_full_assistant structural_tag
+        logit_bias sampling_seed custom_params watermark custom_logit_processor require_reasoning
+        max_thinking_tokens return_sampling_mask sampling_logprobs_mode token_ids_logprob_rows
+        return_entropy
+    """,
+    "sglang's own notes on the stops, which a client may not set": """
+        stop_strs stop_str_max_len stop_regex_strs stop_regex_max_len
     """,
     "the form of the text and of the answer": """
-        stream stream_interval *_special_tokens return_text_in_logprobs return_flat_raw_*
-        return_bytes return_prompt_token_ids background dimensions encoding_format embedding_*
+        stream stream_interval skip_special_tokens spaces_between_special_tokens
+        return_text_in_logprobs return_flat_raw_top_logprobs return_flat_raw_top_logprobs_b64
+        return_flat_raw_output_top_logprobs return_flat_raw_sampling_mask
+        return_flat_raw_sampling_mask_b64 return_bytes return_prompt_token_ids background dimensions
+        encoding_format embedding_add_special_tokens embedding_max_tokens embedding_truncate
     """,
     "identity, routing and logs": """
-        rid session_id conversation_id extra_key cache_salt priority routing_key *_dp_rank
-        bootstrap_* decode_tp_size http_worker_ipc log_metrics no_logs custom_labels
-        external_trace_header received_time
+        rid session_id conversation_id extra_key cache_salt priority routing_key routed_dp_rank
+        disagg_prefill_dp_rank bootstrap_host bootstrap_port bootstrap_room bootstrap_pair_key
+        decode_tp_size http_worker_ipc log_metrics no_logs custom_labels external_trace_header
+        received_time
     """,
     "settings of a refused field or flag": """
-        mm_* *_mm_inputs modalities use_audio_in_video video_config images_config *_dynamic_patch
-        num_items_assigned encoder_* embed_override_token_id routed_experts_start_len kv_hints
+        mm_hashes mm_content_hashes mm_data_mooncake mm_processor_kwargs mm_routing_labels
+        need_wait_for_mm_inputs modalities use_audio_in_video video_config images_config
+        min_dynamic_patch max_dynamic_patch image_max_dynamic_patch video_max_dynamic_patch
+        num_items_assigned encoder_handoff encoder_urls embed_override_token_id
+        routed_experts_start_len kv_hints
     """,
 }

@@ -1,0 +1,1 @@
+"""What clients send, to one server that all of these modules share."""
