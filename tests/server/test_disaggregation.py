@@ -1,26 +1,42 @@
 """KV that mooncake moves from a prefill to a decode server gives the reference's answers."""
 
 import random
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from support.checkpoints import write_checkpoint
+from support.in_flight import Running, slowed
 from support.launching import H100_MB, resolve
 from support.pairs import Pair
 from support.parallel import cpu_ranks
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
+from support.server import Completion
+from support.sessions import open_session, refusal
+from support.stock import write_plain_model
 
 STREAMS, POOL, RESERVED = 4, 384, 16
 FLAGS = (
     f"--page-size 4 --chunked-prefill-size 32 --max-total-tokens {POOL} "
     f"--num-reserved-decode-tokens {RESERVED}"
 )
+# Admission reserves 4,096 tokens of an output at most. This scales that down to the pool.
+SHORT_RESERVE = {"SGLANG_CLIP_MAX_NEW_TOKENS_ESTIMATION": "8"}
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
     return write_checkpoint(tmp_path_factory.mktemp("model"), STREAMS)
+
+
+@pytest.fixture(scope="module")
+def pair(pair_servers, model):
+    flags, env = f"{FLAGS} --tp-size 2", cpu_ranks(2)
+    prefill = pair_servers.prefill(model, flags, env=env)
+    return Pair(prefill, pair_servers.decode(model, flags, env=env | SHORT_RESERVE))
 
 
 @pytest.mark.parametrize("mode", ["prefill", "decode"])
@@ -102,6 +118,25 @@ def test_unequal_tp_fails_the_request_and_not_the_server(pair_servers, pair, mod
         assert "prefill server has TP=2" in response.text
         assert "decode server has TP=1" in response.text
     unequal.decode.assert_idle()
+    unequal.decode.stop()
+
+
+@pytest.mark.slow
+def test_a_decode_server_for_a_plain_model_is_declined(pair_servers, pair, tmp_path):
+    """It has none of our hooks, and would take the wide slots for its own."""
+    flags = f"{FLAGS} --dtype float32 --attention-backend torch_native"
+    plain = write_plain_model(tmp_path, "qwen3")
+    mixed = Pair(pair.prefill, pair_servers.decode(plain, flags, env=cpu_ranks(1)))
+    assert not mixed.decode.post("/generate", mixed.body([1, 2, 3], 4)).ok
+    assert "the decode server has another model" in mixed.decode.log
+    mixed.decode.assert_idle()
+    mixed.decode.stop()
+
+
+@pytest.mark.slow
+def test_a_session_s_turn_is_refused(pair):
+    for server in (pair.prefill, pair.decode):
+        assert "--disaggregation-mode" in refusal(server, [1, 2], id=open_session(server))
 
 
 @pytest.mark.slow
@@ -110,5 +145,31 @@ def test_retraction(pair, model):
     rng = random.Random(2)
     completions = pair.generate_at_once([random_prompt(rng, 20 + i) for i in range(8)], 60)
     assert any(completion.meta["num_retractions"] for completion in completions)
+    assert_matches(Reference(model), completions, FLOAT32)
+    pair.decode.assert_idle()
+
+
+@pytest.mark.slow
+def test_the_last_request_waits_for_the_slots_of_a_transfer(pair, model):
+    """The second prompt reaches the prefill server late, and holds its slots until then."""
+    rng = random.Random(3)
+    # The first runs out of slots when it is too long to resume with its reserved tokens.
+    long, late, logged = random_prompt(rng, 200), random_prompt(rng, 12), len(pair.decode.log)
+    late_body, body = pair.body(late, 4, -1), pair.body(long, 176, -1)
+    room = {field: value for field, value in body.items() if field.startswith("bootstrap")}
+    with ThreadPoolExecutor(2) as pool:
+        pool.submit(pair.prefill.post, "/generate", body)
+        with slowed(pair.decode):
+            running = Running(pair.decode, long, 176, **room)
+            decoded = pool.submit(pair.decode.post, "/generate", late_body)
+            time.sleep(1)
+        deadline = time.monotonic() + 120
+        while not re.search("retracted_reqs: 1|aborted last", pair.decode.log[logged:]):
+            assert time.monotonic() < deadline, "the pool never ran out"
+            time.sleep(0.1)
+        assert pair.prefill.post("/generate", late_body).ok
+        completions = [running.result(), Completion.parse(late, decoded.result().json())]
+    assert [len(completion.output) for completion in completions] == [176, 4]
+    assert completions[0].meta["num_retractions"] == 1
     assert_matches(Reference(model), completions, FLOAT32)
     pair.decode.assert_idle()

@@ -1,6 +1,7 @@
 """A weight update reaches every table, or is rejected and leaves the old weights serving."""
 
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -8,8 +9,11 @@ import pytest
 import torch
 
 from support.checkpoints import table_name, write_checkpoint
-from support.parity import FLOAT32
+from support.in_flight import Running, slowed
+from support.parity import FLOAT32, assert_matches
+from support.reference import Reference
 from support.server import ADMIN, Server
+from support.sessions import close_session, open_session, turn
 from support.trainer import PROMPT, Trainer, assert_accepted, assert_rejected
 
 STREAMS = 3
@@ -24,7 +28,7 @@ def trainer(tmp_path_factory):
     folder = tmp_path_factory.mktemp("updates")
     config = {"tie_word_embeddings": True, "rope_parameters": {"rope_theta": 10.0, **YARN}}
     model = write_checkpoint(folder / "model", STREAMS, **config)
-    with Server(model, folder, env=ADMIN) as server:
+    with Server(model, folder, "--enable-streaming-session", env=ADMIN) as server:
         yield Trainer(server, folder, FLOAT32)
 
 
@@ -36,6 +40,84 @@ def test_update_changes_all_weights_and_drops_the_cache(trainer, route):
 @pytest.mark.parametrize("route", ROUTES)
 def test_misshapen_table_is_rejected(trainer, route):
     trainer.check_misshapen_table(route)
+
+
+OPTIONS = {
+    "from_disk": [
+        {},
+        {"abort_all_requests": True},
+        {"flush_cache": False},
+        {"is_async": True, "keep_pause": True, "recapture_cuda_graph": True, "token_step": 3},
+    ],
+    "from_tensors": [{}, {"abort_all_requests": True, "torch_empty_cache": True}],
+    "from_group": [{}, {"abort_all_requests": True}],
+}
+
+
+@pytest.mark.parametrize(
+    ("route", "options"), [(route, one) for route in OPTIONS for one in OPTIONS[route]], ids=str
+)
+def test_an_update_comes_between_requests(trainer, route, options):
+    old, new, server = trainer.start_from(1), trainer.tensors(2), trainer.server
+    version = f"step-{trainer.num_saved}"
+    with slowed(server):
+        running = Running(server, PROMPT[:9], 10)
+        assert_accepted(getattr(trainer, route)(new, weight_version=version, **options))
+    completion = running.result()
+    assert len(completion.output) == 10 or "abort_all_requests" in options
+    assert completion.meta["weight_version"] != version
+    assert_matches(Reference(trainer.save(old)), [completion], FLOAT32)
+    later = server.generate(PROMPT[30:50], 3)  # it shares no KV with the earlier ones
+    assert later.meta["weight_version"] == version
+    assert_matches(Reference(trainer.save(new)), [later], FLOAT32)
+    cached = server.generate(PROMPT, 1, score_from=-1).meta["cached_tokens"]
+    assert (cached > 0) == ("flush_cache" in options)
+
+
+def test_an_update_waits_for_a_request_whose_client_has_left(trainer):
+    old, new = trainer.start_from(1), trainer.tensors(2)
+    with slowed(trainer.server):
+        Running(trainer.server, PROMPT, 25).response.close()
+        assert_accepted(trainer.from_disk(new))
+    assert trainer.assert_serves(new, instead_of=old) == 0
+
+
+@pytest.mark.parametrize("route", ["from_disk", "from_tensors", "from_group"])
+def test_paused_requests_keep_their_weights(trainer, route):
+    old, server = trainer.start_from(1), trainer.server
+    with slowed(server):
+        running = Running(server, PROMPT[:9], 40)
+        server.post("/pause_generation", {"mode": "in_place"})
+    try:
+        response = getattr(trainer, route)(trainer.tensors(2))
+    finally:
+        server.post("/continue_generation", {})
+    assert (response.status_code, "pause with mode abort" in response.text) == (400, True)
+    assert_matches(Reference(trainer.save(old)), [running.result()], FLOAT32)
+    assert trainer.assert_serves(old) > 0
+
+
+def test_updates_of_a_paused_server_get_a_reply_each(trainer):
+    old, new = trainer.start_from(1), trainer.tensors(2)
+    paths = [trainer.save(new), trainer.folder] * 2
+    trainer.server.post("/pause_generation", {"mode": "abort"})
+    with ThreadPoolExecutor(len(paths)) as pool:
+        responses = list(pool.map(trainer.from_path, paths))
+    trainer.server.post("/continue_generation", {})
+    assert [response.status_code for response in responses] == [200, 400] * 2
+    assert trainer.assert_serves(new, instead_of=old) == 0
+
+
+def test_a_streaming_session_goes_on_without_the_old_kv(trainer):
+    server, new = trainer.server, trainer.tensors(2)
+    trainer.start_from(1)
+    session = open_session(server, streaming=True)
+    first = turn(server, [], PROMPT, id=session)
+    assert_accepted(trainer.from_disk(new))
+    second = turn(server, first.ids, PROMPT[:4], id=session)
+    close_session(server, session)
+    assert_matches(Reference(trainer.save(new)), [second], FLOAT32)
+    server.assert_idle()
 
 
 UNREADABLE = {
