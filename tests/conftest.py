@@ -19,10 +19,13 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    """A GPU run imports only the modules that can hold GPU tests. A runner may lack the rest's."""
-    if config.option.markexpr in ("gpu", "gpu_8b") and collection_path.match("test_*.py"):
+    """Import only the modules that can hold such a mark. A GPU runner may lack the rest's needs."""
+    wanted = config.option.markexpr
+    if wanted in ("gpu", "gpu_8b", "short") and collection_path.match("test_*.py"):
         files = (collection_path, collection_path.with_name("conftest.py"))
-        if not any(file.exists() and b"mark.gpu" in file.read_bytes() for file in files):
+        if not any(
+            file.exists() and f"mark.{wanted}".encode() in file.read_bytes() for file in files
+        ):
             return True
 
 

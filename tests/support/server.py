@@ -15,6 +15,7 @@ import requests
 
 from devtools.launch.local import CPU_ENGINE, HOST, LOOPBACK, free_port, meeting_in
 from devtools.launch.process import LoggedProcess
+from support.warm_start import WarmProcess
 
 START_SECONDS = 420
 REQUEST_SECONDS = 240
@@ -83,20 +84,25 @@ class Server:
         environment = {**os.environ, **LOOPBACK, "OMP_NUM_THREADS": "1"}
         environment.pop("PYTHONDONTWRITEBYTECODE", None)
         environment["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
-        if "--dp-size" not in flags:
-            environment |= meeting_in(work_dir / f"rendezvous-{self.port}")
         usual = f"--host {HOST} --port {self.port} --enable-metrics --skip-server-warmup"
         usual += " --sleep-on-idle"  # or each waiting server would keep a core busy
         if device == "cpu":
             environment |= CPU_ENGINE
             usual += " --device cpu --max-total-tokens 4096"
-        program = QUICK_LAUNCH if quick and device == "cpu" else ["-m", "sglang.launch_server"]
+        quick = quick and device == "cpu"
+        is_warm = quick and not network and "PYTEST_CURRENT_TEST" in os.environ
+        if is_warm:
+            WarmProcess.prepare(environment)
+        if "--dp-size" not in flags:
+            environment |= meeting_in(work_dir / f"rendezvous-{self.port}")
+        program = QUICK_LAUNCH if quick else ["-m", "sglang.launch_server"]
         command = [sys.executable, *program, "--model-path", str(model)]
         command += [*usual.split(), *flags.split()]
         if network:
             network.open_door((HOST, self.port))
             command = [*network.enter, *command]
-        self._launched = LoggedProcess(command, environment | dict(env or {}), self.log_file)
+        launch = WarmProcess if is_warm else LoggedProcess
+        self._launched = launch(command, environment | dict(env or {}), self.log_file)
         self.process = self._launched.popen
 
     def __enter__(self):

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import IO
 
 import psutil
 
@@ -43,15 +44,25 @@ class LoggedProcess:
         self._log = log
         with log.open("ab", buffering=0) as output:
             self._log_start = output.tell()
-            self.popen = subprocess.Popen(
-                command,
-                env={"PYTHONUNBUFFERED": "1", **environment},
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=subprocess.STDOUT,
-                start_new_session=True,
-                preexec_fn=_parent_death_signal() if dies_with_thread else None,
-            )
+            variables = {"PYTHONUNBUFFERED": "1", **environment}
+            self.popen = self._start(command, variables, output, dies_with_thread)
+
+    def _start(
+        self,
+        command: Sequence[str],
+        environment: Mapping[str, str],
+        output: IO[bytes],
+        dies_with_thread: bool,
+    ) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            command,
+            env=environment,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            preexec_fn=_parent_death_signal() if dies_with_thread else None,
+        )
 
     def output(self) -> str:
         with self._log.open("rb") as log:
