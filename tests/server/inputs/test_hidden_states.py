@@ -47,19 +47,26 @@ def test_inside_a_mixed_chunk(server, talker, rng):
         assert_states(talker, prompt, reply)
 
 
-def test_across_a_retraction(server, talker, rng):
+def assert_last_state(talker, prompt, reply):
+    expected = talker.states(prompt + reply["output_ids"])[-2]
+    assert_close(reply["meta_info"]["hidden_states"], expected)
+
+
+@pytest.mark.parametrize(("mode", "check"), [(True, assert_states), ("last", assert_last_state)])
+def test_across_a_retraction(server, talker, rng, mode, check):
     prompts = [random_prompt(rng, 30 + index) for index in range(7)]
-    replies = ask(server, prompts, [40] * len(prompts))
+    replies = ask(server, prompts, [40] * len(prompts), mode)
     assert any(reply["meta_info"]["num_retractions"] for reply in replies)
     for prompt, reply in zip(prompts, replies, strict=True):
-        assert_states(talker, prompt, reply)
+        check(talker, prompt, reply)
 
 
-def test_a_neighbour_asks_for_none(server, talker, rng):
-    prompts = [random_prompt(rng, length) for length in (5, 41)]
-    none, full = ask(server, prompts, [3, 3], [False, True])
+def test_neighbours_ask_for_other_states(server, talker, rng):
+    prompts = [random_prompt(rng, length) for length in (5, 9, 41)]
+    none, last, full = ask(server, prompts, [3, 3, 3], [False, "last", True])
     assert not none["meta_info"].get("hidden_states")
-    assert_states(talker, prompts[1], full)
+    assert_last_state(talker, prompts[1], last)
+    assert_states(talker, prompts[2], full)
 
 
 @pytest.mark.parametrize("mode", [True, "last"])

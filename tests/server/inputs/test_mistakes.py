@@ -71,6 +71,8 @@ MISTAKES = [
     ("/v1/responses", {"input": []}, "input"),
     ("/vertex_generate", {"instances": [{"text": "a"}], "parameters": {"heat": 1}}, "heat"),
     ("/v1/completions", {**COMPLETION, "extra_key": ["a", "b"]}, "extra_key"),
+    ("/configure_logging", {"log_requests": True, "log_requests_level": 9}, "log_requests_level"),
+    ("/configure_logging", {"log_level": "loud"}, "log_level"),
     ("/stop_profile", {}, "not in progress"),
     ("/v1/completions", {**COMPLETION, "stop_regex": "("}, "stop_regex"),
     ("/v1/chat/completions", {**CHAT, "stop_regex": "(", "stream": True}, "stop_regex"),
