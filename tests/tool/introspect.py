@@ -38,9 +38,22 @@ def member_shape(cls, name):
     )
 
 
+def reachable(node):
+    """As `ast.walk`, less the branches that the tree's own `within` does not take."""
+    yield node
+    children = ast.iter_child_nodes(node)
+    if isinstance(node, ast.If):
+        names = {name.id for name in ast.walk(node.test) if isinstance(name, ast.Name)}
+        if names == {"within"}:
+            releases = importlib.import_module("sglang.srt.scale_seq.compat.releases")
+            children = node.body if eval(ast.unparse(node.test), vars(releases)) else node.orelse
+    for child in children:
+        yield from reachable(child)
+
+
 def imported_names(module_name):
     tree = ast.parse(Path(importlib.util.find_spec(module_name).origin).read_text())
-    for node in ast.walk(tree):
+    for node in reachable(tree):
         if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("sglang"):
             yield from ((node.module, alias.name) for alias in node.names)
 
