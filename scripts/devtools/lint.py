@@ -14,7 +14,7 @@ from devtools.project import PATCHES, ROOT
 from devtools.steps import say
 from scale_seq.stack.series import Stack
 
-_SOURCE = ("scripts", "benchmarks")
+_SOURCE = ("scripts", "benchmarks", "examples")
 _CONFIG = str(ROOT / "pyproject.toml")
 # Without upstream's files beside the added ones, ruff would sort its modules as third-party.
 _AS_SGLANG = ("--no-cache", "--config", "lint.isort.known-first-party = ['sglang']")

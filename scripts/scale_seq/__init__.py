@@ -4,6 +4,6 @@ import sys
 
 from scale_seq.moved import Aliases
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 sys.meta_path.append(Aliases())
