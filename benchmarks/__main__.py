@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import results, shapes, tables
+from benchmarks import results, shapes, speculation, tables
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -55,6 +55,9 @@ def run(
     vocab_size: Annotated[
         int, typer.Option(min=1, help="Prompts use ids below this.")
     ] = shapes.VOCAB_SIZE,
+    with_drafts: Annotated[
+        bool, typer.Option("--speculation", help="Instead, time each draft against plain decoding.")
+    ] = False,
 ) -> None:
     """Start each server in turn on the 8B shape with dummy weights, and measure it.
 
@@ -77,10 +80,14 @@ def run(
     _make_folder_for(out)
     # Unwind on a time limit's SIGTERM, so that the server is killed and the results are saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    measured = run_plan(plan)
-    print("\n" + tables.report(list_entries([measured]), with_profiles=False))
+    if with_drafts:
+        measured = speculation.measure(plan)
+        print("\n" + speculation.report(measured))
+    else:
+        measured = run_plan(plan)
+        print("\n" + tables.report(list_entries([measured]), with_profiles=False))
     print(f"Wrote {out} and {plan.log}")
-    if write_report:
+    if write_report and not with_drafts:
         render([out], out.with_suffix(".md"))
     if any(map(_went_wrong, measured["servers"])):
         raise typer.Exit(1)

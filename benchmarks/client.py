@@ -53,11 +53,12 @@ class Reply:
 
 
 class Client:
-    """Greedy requests of random token ids, with end-of-sequence ignored."""
+    """Requests of random token ids, greedy by default and with end-of-sequence ignored."""
 
     def __init__(self, session: aiohttp.ClientSession, url: str, vocab_size: int) -> None:
         self.url = url.rstrip("/")
         self.vocab_size = vocab_size
+        self.temperature = 0.0
         self._session = session
         self._random = np.random.default_rng()
 
@@ -68,7 +69,8 @@ class Client:
         self, prompt: list[int], new_tokens: int, into: Reply | None = None
     ) -> Reply:
         """Stream one generation. Pass `into` to watch it while it runs."""
-        sampling = {"temperature": 0, "max_new_tokens": new_tokens, "ignore_eos": True}
+        sampling: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True}
+        sampling["temperature"] = self.temperature
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
         reply = into or Reply()
         encoded = json.dumps(body)

@@ -112,3 +112,25 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_p
     assert saved.sum() > 0
     plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))
+
+
+def test_cascade_over_chains_that_cross_a_page(device, dtype, assert_close):
+    """The last chain begins in a page that the others share, which must stay in its tail."""
+    streams, page_size, chain = 2, 4, 5
+    pages = [[1, 2, 3, 4, 5], [1, 2, 3, 6, 7], [8, 9], [1, 2, 3, 10]]
+    kv_rows = [tokens * streams for tokens in (17, 20, 6, 14)]
+    batch = make_batch(pages, kv_rows, [chain * streams] * 4, device)
+    q, cache, out = random_inputs(batch, 11, page_size * streams, device, dtype)
+    leaders, depths, _ = find(batch, page_size * streams, chain * streams)
+    assert depths[2:].tolist() == [0, 2]
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, 2)(q, cache, out)
+    assert_close(out, plain_attention(q, cache, batch))
+
+
+def test_queries_before_the_first_key_stay_finite(device, dtype, assert_close):
+    """A draft reads a fixed window, which may begin before a short request does."""
+    batch = make_batch([[1], [2, 3]], [1, 7], [4, 4], device)
+    q, cache, out = random_inputs(batch, 4, 4, device, dtype)
+    plan(batch)(q, cache, out)
+    assert not out[:3].any()
+    assert_close(out[3:], plain_attention(q, cache, batch)[3:])

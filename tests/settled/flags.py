@@ -2,7 +2,7 @@
 
 # A field, with a value that is refused unless it is a switch.
 REFUSED = """
-enable_lora lora_paths=adapter speculative_algorithm=NGRAM decoupled_spec_role=drafter
+enable_lora lora_paths=adapter speculative_algorithm=EAGLE decoupled_spec_role=drafter
 dllm_algorithm=LowConfidence training_free_loop={} enable_mis
 enable_dynamic_chunking enable_pdmux enable_pd_role_switch use_ray enable_mfu_metrics
 
@@ -80,6 +80,13 @@ TESTED = {
     "server/test_parallel.py::test_both_replicas_answer": "dp_size",
     "server/test_disaggregation.py::test_transfers_in_a_private_network": """
         disaggregation_mode disaggregation_transfer_backend num_reserved_decode_tokens
+    """,
+    "server/test_speculation.py::test_every_accepted_length": """
+        speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
+        speculative_num_steps
+    """,
+    "server/test_speculation_launch.py::test_the_defaults_give_a_chain": """
+        speculative_draft_load_format speculative_eagle_topk speculative_ngram_max_bfs_breadth
     """,
     "gpu/test_parity.py::test_matches_the_reference": "attention_backend",
     "gpu/test_parity.py::test_padded_batches_replay_graphs": """

@@ -1,0 +1,121 @@
+"""What speculation costs, beside plain decoding in the same run.
+
+Dummy weights say nothing about how many tokens are accepted, so this times the step.
+"""
+
+import json
+import statistics
+import tempfile
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from pathlib import Path
+
+from benchmarks import shapes
+from benchmarks.client import Client, Reply
+from benchmarks.errors import UsageError
+from benchmarks.results import Run
+from benchmarks.runner import Plan, run_plan
+from benchmarks.specs import ServerSpec
+from benchmarks.workloads import WORKLOADS, Decode, ServerTraits, decode_together, mean_gap
+
+_SHARED = {"vocab_size": shapes.VOCAB_SIZE, "head_dim": shapes.HEAD_SIZE, "num_key_value_heads": 8}
+_DRAFT_CONFIGS: dict[str, dict[str, object]] = {
+    "EAGLE3": {
+        "architectures": ["LlamaForCausalLMEagle3"],
+        "model_type": "llama",
+        "num_hidden_layers": 1,
+        "hidden_size": shapes.HIDDEN_SIZE,
+        "intermediate_size": shapes.MLP_SIZE,
+        "num_attention_heads": shapes.QUERY_HEADS,
+        "draft_vocab_size": 32_000,
+    },
+    "STANDALONE": {  # Qwen3-0.6B
+        "architectures": ["Qwen3ForCausalLM"],
+        "model_type": "qwen3",
+        "num_hidden_layers": 28,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_attention_heads": 16,
+        "tie_word_embeddings": True,
+    },
+}
+# Ratios to plain decoding, in the order of `_WORKLOADS`. The pool's is a least, the others a most.
+_TARGETS = {
+    "NGRAM": (0.93, 1.20, 1.20, 1.08),
+    "EAGLE3": (0.90, 1.50, 1.50, 1.08),
+    "STANDALONE": (0.80, 2.10, 2.00, 1.08),
+}
+_PLAIN, _ALWAYS = "plain", "-always"
+
+
+@dataclass(frozen=True)
+class OneStep(Decode):
+    """The median gap between one request's chunks, however many tokens each brings."""
+
+    unit = "ms a step"
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        reply = await client.generate(client.random_ids(self.prompt_tokens), self.new_tokens)
+        return 1e3 * statistics.median(b - a for (a, _), (b, _) in pairwise(reply.arrivals))
+
+
+@dataclass(frozen=True)
+class Unaccepted(Decode):
+    """Sampled from a flat distribution, so that no draft is right. The mean counts every try."""
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        client.temperature = 100.0
+        replies = [Reply() for _ in range(self.requests)]
+        await decode_together(client, self.prompts(client), self.new_tokens, replies)
+        return 1e3 * mean_gap(replies[-1])  # the last to start has no prefill to wait for
+
+
+_WORKLOADS = (
+    WORKLOADS["pool"],
+    OneStep("step-1", None, requests=1, prompt_tokens=512, new_tokens=128),
+    OneStep("step-1-long", None, requests=1, prompt_tokens=4096, new_tokens=128),
+    Unaccepted("unaccepted-32", None, requests=32, prompt_tokens=512, new_tokens=256),
+)
+
+
+def list_servers(plain: ServerSpec, folder: Path) -> list[ServerSpec]:
+    """Each draft twice: made to speculate in every step, and left to stand aside."""
+    servers = [replace(plain, name=_PLAIN)]
+    for algorithm in _TARGETS:
+        flags = (*plain.flags, "--speculative-algorithm", algorithm)
+        if algorithm in _DRAFT_CONFIGS:
+            (draft := folder / algorithm).mkdir()
+            (draft / "config.json").write_text(json.dumps(_SHARED | _DRAFT_CONFIGS[algorithm]))
+            flags += ("--speculative-draft-model-path", str(draft))
+        always = plain.env | {"SGLANG_SCALE_SEQ_SPECULATE": "always"}
+        servers.append(replace(plain, name=algorithm + _ALWAYS, flags=flags, env=always))
+        servers.append(replace(plain, name=algorithm, flags=flags))
+    return servers
+
+
+def measure(plan: Plan) -> Run:
+    """On the plan's one server, with and without each draft."""
+    if len(plan.servers) > 1 or plan.servers[0].url:
+        raise UsageError("--speculation starts its own servers: give at most one, and no URL")
+    with tempfile.TemporaryDirectory(prefix="drafts-") as folder:
+        servers = list_servers(plan.servers[0], Path(folder))
+        return run_plan(replace(plan, servers=servers, workloads=list(_WORKLOADS)))
+
+
+def report(run: Run) -> str:
+    """A Markdown table of each draft's figure over the plain one."""
+    medians = {
+        (server["name"], name): statistics.median(outcome["values"])
+        for server in run["servers"]
+        for name, outcome in server["workloads"].items()
+        if outcome["status"] == "ok"
+    }
+    rows = [["Draft", *(workload.name for workload in _WORKLOADS)], ["---"] * (len(_WORKLOADS) + 1)]
+    for algorithm, targets in _TARGETS.items():
+        rows.append([algorithm])
+        for workload, target in zip(_WORKLOADS, targets, strict=True):
+            name = algorithm + (_ALWAYS if isinstance(workload, OneStep) else "")
+            ours, plain = (medians.get((server, workload.name)) for server in (name, _PLAIN))
+            ratio = f"{ours / plain:.2f}" if ours and plain else "none"
+            rows[-1].append(f"{ratio} (target {target:.2f})")
+    return "".join(f"| {' | '.join(row)} |\n" for row in rows)
