@@ -3,8 +3,12 @@
 import asyncio
 import inspect
 import os
+import re
 import subprocess
 import sys
+from collections import defaultdict
+from graphlib import TopologicalSorter
+from pathlib import Path
 from types import ModuleType
 
 import pytest
@@ -180,3 +184,20 @@ def test_each_tokenizer_worker_gets_the_hooks(model, tmp_path):
         for _ in range(20):
             response = server.post("/generate", {"input_ids": [1], "return_routed_experts": True})
             assert response.status_code == 400 and "Hidden Decoding" in response.text
+
+
+def test_the_folders_import_one_way():
+    from sglang.srt import scale_seq
+
+    package = Path(scale_seq.__file__).parent
+    imports = defaultdict(set)
+    for file in package.rglob("*.py"):
+        part = file.relative_to(package).parts[0].removesuffix(".py")
+        found = re.findall(
+            r"^from sglang.srt.scale_seq(?:\.(\w+)| import (.+))", file.read_text(), re.M
+        )
+        imports[part] |= {name for pair in found for name in re.findall(r"\w+", " ".join(pair))} - {
+            part
+        }
+    order = list(TopologicalSorter(imports).static_order())  # raises on a cycle
+    assert order.index("kernels") < order.index("attention") < order.index("launch")
