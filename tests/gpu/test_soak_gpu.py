@@ -1,4 +1,4 @@
-"""A short soak in bfloat16, through graphs, pages and cascade attention."""
+"""A short soak in bfloat16, through graphs, pages, cascade attention and mixed chunks."""
 
 import pytest
 
@@ -7,9 +7,17 @@ from support.fleet import Setup, serving
 
 pytestmark = pytest.mark.gpu
 
+MIXING = "--attention-backend flashinfer --enable-mixed-chunk"
+
 
 @serving(Setup("soak", 4, soak.FLAGS["cuda"], env=soak.ENV))
 def test_short_soak(served):
     server, _ = served
     soak.short_soak(server, num_requests=400, seed=1)
     assert "cascade attention is reading shared prefixes once" in server.log
+
+
+@serving(Setup("soak-flashinfer", 3, f"{soak.FLAGS['cuda']} {MIXING}", env=soak.ENV))
+def test_short_soak_with_mixed_chunks(served):
+    server, _ = served
+    soak.short_soak(server, num_requests=400, seed=1)

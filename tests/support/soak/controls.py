@@ -1,0 +1,122 @@
+"""What an operator or a trainer does to a server under traffic, and which weights that leaves."""
+
+import asyncio
+import itertools
+import math
+import time
+from dataclasses import dataclass, field
+
+from support.soak.report import Fault
+from support.trainer import Trainer
+
+# The fields of each kind of update.
+UPDATES = {
+    "disk": {},
+    "tensors": {},
+    "disk, aborting": {"abort_all_requests": True},
+    "tensors, aborting": {"abort_all_requests": True},
+    "disk, with every option": {"is_async": True, "torch_empty_cache": True, "weight_version": "1"},
+    "disk, in a pause": {},
+}
+OTHERS = ["retract", "in_place", "abort", "update from an empty folder", "update without a flush"]
+_PAUSE_SECONDS = 0.05
+
+
+def draw_actions(rng):
+    """An update and another action for each wave."""
+    yield "disk", "in_place"  # neither aborts, so the first wave's squeeze ends in retractions
+    decks = (rng.sample(list(deck), len(deck)) for deck in (UPDATES, OTHERS))
+    yield from zip(*map(itertools.cycle, decks), strict=True)
+
+
+@dataclass
+class Span:
+    start: float = field(default_factory=time.monotonic)
+    end: float = math.inf
+
+    def close(self):
+        self.end = time.monotonic()
+
+
+class Controls:
+    """The server has the checkpoint 0 or 1. One action runs at a time."""
+
+    def __init__(self, client, folder, report):
+        self.client, self.events = client, report.events
+        self.trainer = Trainer(client.server, folder, tolerance=None)
+        self.tensors = [self.trainer.tensors(seed) for seed in (0, 1)]
+        self.folders = [client.server.model, self.trainer.save(self.tensors[1])]
+        self.switches = []  # the span of each update that changed the checkpoint
+        self.aborts = []  # the spans in which every request may be aborted
+        self.last_words = ""  # the reply to the last update
+        self.lock = asyncio.Lock()
+
+    @property
+    def loaded(self):
+        return len(self.switches) % 2
+
+    def checkpoints_for(self, exchange):
+        """Those that can have answered."""
+        before = sum(span.end < exchange.sent for span in self.switches)
+        begun = sum(span.start < exchange.begun for span in self.switches)
+        return {count % 2 for count in range(before, begun + 1)}
+
+    def may_abort(self, exchange):
+        return any(span.start < exchange.ended and exchange.sent < span.end for span in self.aborts)
+
+    async def act(self, action):
+        async with self.lock:
+            if action in UPDATES:
+                await self._switch_under_traffic(action)
+            elif action == "update from an empty folder":
+                if await self._update("disk", self.trainer.folder):
+                    raise Fault("an update without weights was accepted", detail=self.last_words)
+                self.events["updates that had to be refused"] += 1
+            elif action == "update without a flush":  # to the same weights, so that no KV is stale
+                await self._update("disk", self.folders[self.loaded], flush_cache=False)
+            else:
+                await self._in_a_pause(action, lambda: asyncio.sleep(_PAUSE_SECONDS))
+
+    async def switch_when_idle(self):
+        if not await self._switch("disk"):
+            raise Fault("an idle server refused an update", detail=self.last_words)
+
+    async def _switch_under_traffic(self, kind):
+        is_busy = bool(self.client.in_flight)
+        if kind.endswith("pause"):
+            done = await self._in_a_pause("abort", lambda: self._switch(kind))
+        else:
+            done = await self._switch(kind)
+        self.events[f"updates {'' if done else 'declined '}in mid-flight"] += is_busy
+
+    async def _switch(self, kind):
+        span, other = Span(), 1 - self.loaded
+        if kind.endswith("aborting"):
+            self.aborts.append(span)
+        source = self.tensors[other] if kind.startswith("tensors") else self.folders[other]
+        self.switches.append(span)  # it stands if the server dies before it can reply
+        done = await self._update(kind, source, **UPDATES[kind])
+        span.close()
+        if not done:
+            self.switches.pop()
+        return done
+
+    async def _update(self, kind, source, **fields):
+        send = self.trainer.from_tensors if kind.startswith("tensors") else self.trainer.from_path
+        response = await self.client.call(send, source, **fields)
+        self.last_words = f"{kind}: HTTP {response.status_code} {response.text}"
+        if response.status_code not in (200, 400):
+            raise Fault("an update was neither done nor refused", detail=self.last_words)
+        return response.ok
+
+    async def _in_a_pause(self, mode, work):
+        span = Span()
+        if mode == "abort":
+            self.aborts.append(span)
+        await self.client.order("/pause_generation", {"mode": mode})
+        try:
+            return await work()
+        finally:
+            await self.client.order("/continue_generation", {})
+            span.close()
+            self.events["pauses"] += 1

@@ -1,0 +1,135 @@
+"""Draws each round's server. Choices are dealt from decks, so that a few rounds see them all."""
+
+import argparse
+import math
+import random
+from dataclasses import dataclass
+
+from support.scenarios import SMALL_POOL
+from support.server import ADMIN
+
+_FEATURES = "--enable-return-hidden-states --enable-streaming-session"
+# FlashInfer would compile its sampler in the middle of the traffic.
+_GPU = (
+    "--mem-fraction-static 0.95 --decode-log-interval 1000 --sampling-backend pytorch "
+    "--cuda-graph-bs-decode 1 2 4 8 16 32 48"
+)
+# For tests, which soak one server.
+FLAGS = {
+    "cpu": f"{SMALL_POOL} 256 --page-size 8 --chunked-prefill-size 32 {_FEATURES}",
+    "cuda": f"{SMALL_POOL} 1024 --page-size 16 --chunked-prefill-size 128 {_FEATURES} {_GPU} "
+    "--max-running-requests 32 --cuda-graph-bs-prefill 4 8 16 32 64 128",
+}
+ENV = {
+    "SGLANG_SCALE_SEQ_CASCADE": "on",
+    "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",  # a lost slot stops the server
+    **ADMIN,
+}
+
+# True and False stand for a flag without a value, given or not.
+_COMMON = {
+    "--enable-mixed-chunk": [True, False],
+    "--disable-radix-cache": [True, False, False, False],
+    "--disable-overlap-schedule": [True, False, False],
+    "--schedule-policy": ["fcfs", "lpm", "random", "dfs-weight", "lof"],
+    "--radix-eviction-policy": ["lru", "lfu", "slru"],
+    "--schedule-conservativeness": [0.01],  # admits more than the pool can finish
+    "--enable-return-hidden-states": [True, True, True, False],
+    "--enable-streaming-session": [True, True, True, False],
+    "--stream-interval": [1, 1, 3],
+}
+DECKS = {
+    "cpu": {
+        "streams": [1, 2, 3, 4],
+        "--max-total-tokens": [256, 320, 384],
+        "--page-size": [1, 1, 1, 4, 16],  # the allocator of pages is interpreted, and slow
+        "--chunked-prefill-size": [32, 32, 64, 128],
+        "--max-running-requests": [8, 16, 32],
+        **_COMMON,
+    },
+    "cuda": {
+        "streams": [2, 3, 4, 8],
+        "--attention-backend": ["fa3", "triton", "flashinfer"],
+        "--max-total-tokens": [768, 1024],
+        "--page-size": [1, 16, 16, 32],
+        "--chunked-prefill-size": [32, 64, 128],
+        "--max-running-requests": [16, 32, 48],
+        "--cuda-graph-backend-decode": [False, False, False, "disabled"],
+        "--cuda-graph-backend-prefill": [False, False, "disabled"],
+        "--enable-hierarchical-cache": [True, False, False, False],
+        "SGLANG_SCALE_SEQ_CASCADE": ["on", "on", "off", "auto"],
+        "SGLANG_SCALE_SEQ_TABLES": ["host", "host", "device"],
+        **_COMMON,
+    },
+}
+LARGE_PASS_ROWS = 256
+
+
+@dataclass
+class Plan:
+    number: int
+    seed: str
+    device: str
+    streams: int
+    flags: str
+    env: dict
+    num_requests: int = 0
+    command: str = ""  # that repeats it
+    deadline: float = math.inf  # by `time.time`
+
+    def __str__(self):
+        switches = [f"{k}={v}" for k, v in self.env.items() if k.startswith("SGLANG_SCALE_SEQ")]
+        return f"Round {self.number}: n={self.streams} {' '.join([*switches, self.flags])}"
+
+
+def draw_plan(seed, number, device, streams=None, fixed_flags=()):
+    """The server of the round `number`, from 1. What is drawn gives way to what is fixed."""
+    fixed_flags = " ".join(fixed_flags).split()
+    fixed = _read(fixed_flags)
+    decks = dict(DECKS[device])
+    if device == "cuda" and (fixed.kv_cache_dtype or fixed.enable_deterministic_inference):
+        decks["--attention-backend"] = ["fa3", "triton"]
+    drawn = {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in decks.items()}
+    drawn_streams = drawn.pop("streams")
+    streams = streams or drawn_streams
+    if device == "cuda" and number % 2:
+        drawn["--chunked-prefill-size"] = 32 * (LARGE_PASS_ROWS // streams // 32 + 2)
+    if fixed.chunked_prefill_size:
+        drawn["--page-size"] = math.gcd(drawn["--page-size"], fixed.chunked_prefill_size)
+    page = fixed.page_size or drawn["--page-size"]
+    chunk = drawn["--chunked-prefill-size"] = (
+        math.ceil(drawn["--chunked-prefill-size"] / page) * page
+    )
+    drawn["--max-total-tokens"] = max(drawn["--max-total-tokens"], 16 * page)
+    if fixed.disable_radix_cache:
+        drawn["--enable-hierarchical-cache"] = False
+    if fixed.enable_hierarchical_cache or drawn.get("--enable-hierarchical-cache"):
+        drawn["--disable-radix-cache"] = False
+    env = ENV | {name: drawn.pop(name) for name in decks if name.startswith("SGLANG_")}
+    words = [
+        name if value is True else f"{name} {value}"
+        for name, value in drawn.items()
+        if value and name not in fixed_flags
+    ]
+    if device == "cuda":
+        chunk = fixed.chunked_prefill_size or chunk
+        sizes = [str(size) for size in (4, 8, 16, 32, 64, 128) if size <= max(chunk, 4)]
+        words += [_GPU, "--cuda-graph-bs-prefill", *sizes]
+    return Plan(number, f"{seed} {number}", device, streams, " ".join(words + fixed_flags), env)
+
+
+def _deal(deck, seed, index):
+    lap, place = divmod(index, len(deck))
+    return random.Random(f"{seed} {lap}").sample(deck, len(deck))[place]
+
+
+def _read(flags):
+    """The fixed flags that rule out some choices."""
+    parser = argparse.ArgumentParser(prog="make soak", add_help=False, allow_abbrev=False)
+    for name in ("--page-size", "--chunked-prefill-size"):
+        parser.add_argument(name, type=lambda text: max(int(text), 0))
+    for name in ("disable-radix-cache", "enable-hierarchical-cache"):
+        parser.add_argument(f"--{name}", action="store_true")
+    parser.add_argument("--enable-deterministic-inference", action="store_true")
+    parser.add_argument("--kv-cache-dtype")
+    return parser.parse_known_args(flags)[0]

@@ -1,0 +1,101 @@
+"""Runs each round in a process of its own, so that no failure stops or hides another round."""
+
+import json
+import multiprocessing
+import multiprocessing.connection
+import signal
+import sys
+import tempfile
+import threading
+import time
+import traceback
+from pathlib import Path
+
+import torch
+
+from support.checkpoints import write_checkpoint
+from support.server import Server
+from support.soak.client import JOURNAL
+from support.soak.report import Fault, Report
+from support.soak.run import soak_server
+
+GRACE_SECONDS = 20  # for the requests that are in flight at a round's deadline
+
+
+def run_rounds(plans, num_jobs, folder):
+    """Yields each plan with its report, as the rounds end."""
+    # A fork saves the imports, but cannot follow a look at the GPU.
+    context = multiprocessing.get_context("fork" if plans[0].device == "cpu" else "spawn")
+    folder.mkdir(parents=True, exist_ok=True)
+    _unwind_on_sigterm()
+    waiting, running = list(plans), {}
+    try:
+        while waiting or running:
+            while waiting and len(running) < num_jobs:
+                plan = waiting.pop(0)
+                receiver, sender = context.Pipe(duplex=False)
+                process = context.Process(target=_run_round, args=(plan, folder, sender))
+                process.start()
+                sender.close()
+                running[receiver] = plan, process
+            for receiver in multiprocessing.connection.wait(list(running)):
+                plan, process = running.pop(receiver)
+                yield plan, _collect(receiver, process)
+    finally:
+        for _, process in running.values():
+            process.terminate()
+            process.join()
+
+
+def _unwind_on_sigterm():
+    """A server has a process group of its own, and would outlive us."""
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+
+
+def _collect(receiver, process):
+    try:
+        return receiver.recv()
+    except EOFError:
+        process.join()
+        report = Report()
+        report.fault(Fault("the round's process died", detail=f"exit code {process.exitcode}"))
+        return report
+    finally:
+        process.join()
+
+
+def _run_round(plan, folder, sender):
+    _unwind_on_sigterm()
+    torch.set_num_threads(1)
+    folder = Path(tempfile.mkdtemp(prefix=f"round-{plan.number}-", dir=folder)).resolve()
+    (folder / "plan.txt").write_text(f"{plan}\n{plan.command}\n")
+    report = Report()
+    try:
+        if time.time() < plan.deadline:
+            _soak(plan, folder, report)
+    except Exception:
+        report.fault(Fault("the round could not run", detail=traceback.format_exc()))
+    if report.faults:
+        (folder / "faults.json").write_text(json.dumps(report.examples, indent=1))
+    else:
+        (folder / JOURNAL).unlink(missing_ok=True)
+    sender.send(report)
+
+
+def _soak(plan, folder, report):
+    def overrun():
+        with server.log_file.open("a") as log:  # whose end a fault shows
+            print(f"The soak stops this server, {GRACE_SECONDS} s after --seconds.", file=log)
+        server.stop()
+
+    with tempfile.TemporaryDirectory() as scratch:
+        model = write_checkpoint(Path(scratch) / "model", plan.streams)
+        server = Server(model, folder, plan.flags, device=plan.device, env=plan.env)
+        seconds = min(plan.deadline + GRACE_SECONDS - time.time(), threading.TIMEOUT_MAX)
+        timer = threading.Timer(seconds, overrun)
+        timer.start()
+        try:
+            with server:
+                soak_server(server, report, plan.num_requests, plan.seed, deadline=plan.deadline)
+        finally:
+            timer.cancel()

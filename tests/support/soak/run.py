@@ -1,0 +1,167 @@
+"""Soaks one server: waves of traffic, with a look at its slots after each."""
+
+import asyncio
+import math
+import random
+import re
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from support.reference import Reference
+from support.soak.client import Client
+from support.soak.controls import Controls, draw_actions
+from support.soak.judge import Judge
+from support.soak.plans import LARGE_PASS_ROWS
+from support.soak.report import Fault, Report
+from support.soak.traffic import RIDER_TOKENS, Traffic
+from support.soak.users import Users
+from support.soak.watchdog import STALL_SECONDS, watch
+
+CONCURRENCY = {"cpu": 24, "cuda": 48}
+WAVE_REQUESTS = {"cpu": 160, "cuda": 250}
+IDLE_POINTS = "idle points with every slot free or cached"
+LARGE_PASSES = f"prefills of over {LARGE_PASS_ROWS} rows"
+RIDERS = "hidden states from mixed chunks, at least"
+EVENTS = f"""requests, finished, streamed, ended by a stop token, fresh prompts, chunked prompts,
+retractions, aborts, hang-ups, flushes, flushes asked for under load, echoes, zero-token requests,
+grammars, sampled, top log-probabilities, refusals, turns of plain sessions, overlapping turns,
+aborted turns of sessions, updates in mid-flight, pauses, {IDLE_POINTS}"""
+
+
+def short_soak(server, num_requests, seed, reference_class=Reference, **options):
+    """For tests. Prints the figures, and raises `AssertionError`, with the seed, on any fault."""
+    report = Report()
+    soak_server(server, report, num_requests, seed, reference_class, **options)
+    print(report)
+    if problems := [*report.describe_faults(), *report.describe_missing()]:
+        raise AssertionError("\n".join([*problems, f"The soak failed with --seed {seed}."]))
+    return report
+
+
+def soak_server(
+    server, report, num_requests, seed, reference_class=Reference, *, deadline=math.inf, stall=None
+):
+    """Leaves the server with the weights that it had, or stops it if it hangs for `stall` s."""
+
+    async def drive(folder, judging):
+        async with Client(server) as client:
+            run = _Run(client, folder, report, reference_class, judging, seed, deadline)
+            client.last_reply = time.monotonic()
+            work = run.play(num_requests)
+            await watch(work, client, report, stall or STALL_SECONDS[server.device])
+            return run
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(1) as judging:
+        asyncio.run(drive(Path(folder), judging)).finish()
+
+
+class _Run:
+    def __init__(self, client, folder, report, reference_class, judging, seed, deadline):
+        self.client, self.server, self.report = client, client.server, report
+        self.seed, self.deadline, self.traffic = seed, deadline, Traffic(seed, self.server.info)
+        self.controls = Controls(client, folder, report)
+        self.users = Users(client, self.controls, report)
+        references = [reference_class(each) for each in self.controls.folders]
+        self.streams = references[0].streams
+        self.judge = Judge(references, self.server.device, report)
+        self.judging, self.verdicts = judging, []  # the reference runs beside the next wave
+        self.metrics = _metrics(self.server)
+        report.expected |= {*re.split(r",\s", EVENTS), *self.metrics, *self._possible_events()}
+
+    def _possible_events(self):
+        info = self.server.info
+        largest = min(info["chunked_prefill_size"], self.traffic.longest_prompt - 2)
+        possible = {
+            "prefix hits": not info["disable_radix_cache"],
+            "hidden states": info["enable_return_hidden_states"],
+            "turns of streaming sessions": info["enable_streaming_session"],
+            LARGE_PASSES: self._is_large(1, largest),
+            RIDERS: self.traffic.has_riders,
+        }
+        return [name for name, holds in possible.items() if holds]
+
+    def _is_large(self, num_requests, num_logged_tokens):
+        padding = num_requests * (self.server.info["page_size"] - 1)  # the log counts whole pages
+        return (num_logged_tokens - padding) * self.streams > LARGE_PASS_ROWS
+
+    async def play(self, num_requests):
+        server, call, events = self.server, self.client.call, self.report.events
+        rng = random.Random(f"controls {self.seed}")
+        actions = draw_actions(rng)
+        before = {name: await call(server.metric, *each) for name, each in self.metrics.items()}
+        wave_requests = min(WAVE_REQUESTS[server.device], math.ceil(num_requests / 3))
+        for index, wave in enumerate(self.traffic.waves(num_requests, wave_requests)):
+            if time.time() > self.deadline:
+                break
+            for action in next(actions):
+                wave.insert(rng.randint(len(wave) // 3, len(wave)), action)
+            await self._play_wave(wave)
+            await call(server.assert_idle)
+            events[IDLE_POINTS] += 1
+            if self.traffic.has_riders:
+                await self._noting_faults(self._play_riders())
+            self._hand_to_judge()
+            if index % 3 == 1:  # the other waves start on a full cache
+                await call(server.flush)
+                events["flushes"] += 1
+        for name, series in self.metrics.items():
+            events[name] = int(await call(server.metric, *series) - before[name])
+        if self.controls.loaded:
+            await self._noting_faults(self.controls.switch_when_idle())
+        await call(server.flush)  # the scheduler has outlived its own last count of the slots
+
+    async def _play_wave(self, wave):
+        waiting = iter(wave)
+
+        async def user():
+            for item in waiting:
+                play = self.controls.act if isinstance(item, str) else self.users.play
+                if time.time() < self.deadline:
+                    await self._noting_faults(play(item))
+
+        await asyncio.gather(*(user() for _ in range(CONCURRENCY[self.server.device])))
+
+    async def _play_riders(self):
+        """On an idle server, a token that no decode pass made has come from a mixed chunk."""
+        series = (self.server.metric, "cuda_graph_passes_total", "decode_")
+        before = await self.client.call(*series)
+        await self.users.play_batch(self.traffic.riders())
+        num_passes = int(await self.client.call(*series) - before)
+        self.report.events[RIDERS] += max(RIDER_TOKENS - 1 - num_passes, 0)
+
+    async def _noting_faults(self, work):
+        try:
+            await work
+        except Fault as fault:
+            self.report.fault(fault)
+
+    def _hand_to_judge(self):
+        for answer in self.users.answers:
+            checkpoints = self.controls.checkpoints_for(answer.exchange)
+            self.report.events["answers that either checkpoint may give"] += len(checkpoints) - 1
+            self.verdicts.append(self.judging.submit(self.judge.weigh, answer, checkpoints))
+        self.report.events["answers compared"] += len(self.users.answers)
+        self.users.answers.clear()
+
+    def finish(self):
+        self._hand_to_judge()  # those of a wave that broke off
+        for verdict in self.verdicts:
+            verdict.result()
+        self.judge.weigh_means()
+        prefills = re.findall(r"#new-seq: (\d+), #new-token: (\d+)", self.server.log)
+        events = self.report.events
+        events[LARGE_PASSES] = sum(self._is_large(*map(int, each)) for each in prefills)
+        events[f"requests on {self.server.info['attention_backend']}"] = events["requests"]
+
+
+def _metrics(server):
+    """The events that the server counts, each with its metric and label."""
+    metrics = {}
+    if not server.info["disable_radix_cache"]:
+        metrics["evicted tokens"] = ("evicted_tokens_total",)
+    for phase in ("decode", "prefill"):
+        if server.device != "cpu" and server.info[f"cuda_graph_backend_{phase}"] != "disabled":
+            metrics[f"{phase} graph replays"] = ("cuda_graph_passes_total", f"{phase}_cuda_graph")
+    return metrics
