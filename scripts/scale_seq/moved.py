@@ -20,6 +20,10 @@ MOVED = {
     "scale_seq.report": "scale_seq.rebase.report",
     "scale_seq.demo": "scale_seq.models.demo",
     "scale_seq.doctor": "scale_seq.models.doctor",
+    "scale_seq.capacity": "scale_seq.models.capacity",
+    "scale_seq.gpu": "scale_seq.models.gpu",
+    "scale_seq.model_config": "scale_seq.models.model_config",
+    "scale_seq.tensors": "scale_seq.models.tensors",
     # These two names belong to folders, whose `__init__` calls `forward`.
     "scale_seq.stack": "scale_seq.stack.series",
     "scale_seq.rebase": "scale_seq.rebase.carry",

@@ -4,33 +4,32 @@ import codecs
 import hashlib
 import json
 import random
-import shlex
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import save_file
 
-from scale_seq.errors import ToolError
-from scale_seq.models.model_config import read_model_config
-from scale_seq.models.tensors import check_tensors
 from support import scenarios, stock
-from support.checkpoints import make_config, make_tensors, table_name, write_files
+from support.checkpoints import make_config, make_tensors, table_name
+from support.folders import (
+    ABSENT,
+    CONFIG,
+    HEAD,
+    LINEAR,
+    TENSORS,
+    YARN,
+    assert_loads_as,
+    assert_stops,
+    doctor,
+    save,
+)
 from support.loading import load, single_rank
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
 from support.server import START_SECONDS, Server, unused_models
 
-STREAMS = 3
-CONFIG = make_config(STREAMS)
-# Exact in float16 as well as in bfloat16.
-TENSORS = {name: tensor.half().bfloat16() for name, tensor in make_tensors(CONFIG).items()}
-HEAD = "lm_head.weight"
-ABSENT = mock.sentinel.ABSENT  # its repr, which is in test ids, is the same in every worker
-
-LINEAR = {"rope_type": "linear", "factor": 2.0}
-YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 512}
+INDEX = "model.safetensors.index.json"
 PLAIN_QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
 PUBLISHED = {
     "auto_map": {"AutoConfig": "configuration_qwen3_scale_seq.Qwen3ScaleSeqConfig"},
@@ -56,17 +55,6 @@ class Qwen3ScaleSeqConfig(Qwen3Config):
 """
 
 
-def changed(entries, changes):
-    return {name: value for name, value in (entries | changes).items() if value is not ABSENT}
-
-
-def save(folder, config=None, tensors=None, shards=1):
-    """The usual checkpoint, with these entries changed."""
-    return write_files(
-        folder, changed(CONFIG, config or {}), changed(TENSORS, tensors or {}), shards
-    )
-
-
 def save_as_hub_cache(cache):
     """The published kind of checkpoint, as `hf download` leaves it."""
     repository, commit = cache / "models--example--hidden-decoding", "0123456789" * 4
@@ -82,46 +70,11 @@ def save_as_hub_cache(cache):
     return snapshot
 
 
-def overriding(**entries):
-    return f"--json-model-override-args {shlex.quote(json.dumps(entries))}"
-
-
 @pytest.fixture(scope="module", autouse=True)
 def usual(tmp_path_factory):
     folder = tmp_path_factory.mktemp("usual")
     with single_rank(save(folder / "model"), folder):
         yield folder / "model"
-
-
-def passes_doctor(folder):
-    try:
-        return check_tensors(folder, read_model_config(folder)) > 0
-    except ToolError:
-        return False
-
-
-def assert_loads_as(folder, expected_folder, flags="", tensors=TENSORS):
-    """Every weight is right, and the rows turn as in the reference for `expected_folder`."""
-    assert passes_doctor(folder)
-    model, config = load(folder, flags)
-    assert (config.rows_per_token, config.dtype) == (STREAMS, torch.float32)
-    for name, tensor in tensors.items():
-        found = model.get_weights_by_name(name, truncate_size=len(tensor), tp_size=1)
-        assert torch.equal(torch.tensor(found), tensor.float()), name
-    tokens = torch.tensor([0, 1, 700, 2047])
-    rows = (tokens[:, None] * STREAMS + torch.arange(STREAMS)).view(1, -1)
-    cos, sin = Reference(expected_folder).model.model.rotary_emb(torch.zeros(1), rows)
-    expected = torch.stack([cos[0], sin[0]], dim=-1)[:, : CONFIG["head_dim"] // 2]
-    torch.testing.assert_close(model.model.rotations(tokens), expected)
-
-
-def assert_stops(folder, *words, flags="", doctor_sees_it=True):
-    assert passes_doctor(folder) == bool(flags or not doctor_sees_it)
-    with pytest.raises((ValueError, RuntimeError)) as stop:
-        load(folder, flags)
-    for word in words:
-        assert word in str(stop.value)
-    assert torch.get_default_dtype() == torch.float32
 
 
 # The same model
@@ -133,34 +86,6 @@ def assert_stops(folder, *words, flags="", doctor_sees_it=True):
 def test_shards_and_dtypes(tmp_path, usual, shards, dtype, key):
     tensors = {name: tensor.to(getattr(torch, dtype)) for name, tensor in TENSORS.items()}
     assert_loads_as(save(tmp_path, {"dtype": ABSENT} | {key: dtype}, tensors, shards), usual)
-
-
-@pytest.mark.parametrize(
-    "config",
-    [
-        {"model_type": "qwen3"},
-        {"dtype": ABSENT},
-        {"scale_seq_times": 2.0},
-        {"sliding_window": 16, "use_sliding_window": False},
-        {"sliding_window": 16, "use_sliding_window": True, "max_window_layers": 2},  # no layer
-    ],
-    ids=str,
-)
-def test_config_spellings(tmp_path, usual, config):
-    assert_loads_as(save(tmp_path, config), usual)
-
-
-@pytest.mark.parametrize("scaling", [None, LINEAR, YARN], ids=["default", "linear", "yarn"])
-def test_rope_spellings(tmp_path, usual, scaling):
-    parameters = CONFIG["rope_parameters"] | (scaling or {})
-    new = save(tmp_path / "new", {"rope_parameters": parameters})
-    assert_loads_as(new, new)
-    oldest = scaling and changed(scaling, {"type": scaling["rope_type"], "rope_type": ABSENT})
-    for name, spelling in (("old", scaling), ("oldest", oldest)):
-        config = {"rope_parameters": ABSENT, "rope_theta": 10, "rope_scaling": spelling}
-        assert_loads_as(save(tmp_path / name, config), new)
-    for key in ("rope_parameters", "rope_scaling"):
-        assert_loads_as(usual, new, overriding(**{key: parameters}))
 
 
 @pytest.mark.parametrize("saved", [True, False])
@@ -192,6 +117,35 @@ def test_a_hub_cache_with_the_published_config(tmp_path, monkeypatch, usual, fla
     monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", code)
     monkeypatch.syspath_prepend(code)
     assert_loads_as(save_as_hub_cache(tmp_path), usual, flags)
+
+
+@pytest.mark.parametrize("shards", [1, 2])
+@pytest.mark.parametrize(
+    "name",
+    ["._model.safetensors", "adapter_model.safetensors", "model.old.safetensors", "a.safetensors"],
+)
+@pytest.mark.parametrize("content", ["junk", "other weights"])
+def test_a_stray_file_is_no_part_of_the_weights(tmp_path, usual, shards, name, content):
+    stray = save(tmp_path, shards=shards) / name
+    save_file(make_tensors(CONFIG, seed=1), stray)
+    if content == "junk":
+        stray.write_bytes(b"\0\5\26\7 Mac OS X")
+    assert_loads_as(tmp_path, usual)
+
+
+def test_shards_without_an_index_beside_an_optimizer(tmp_path, usual):
+    (save(tmp_path, shards=2) / INDEX).unlink()
+    save_file({"state.0.exp_avg": torch.zeros(2)}, tmp_path / "optimizer.safetensors")
+    assert_loads_as(tmp_path, usual)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_files_saved_on_windows(tmp_path, usual, encoding):
+    (save(tmp_path, shards=2) / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    for file in (tmp_path / name for name in ("config.json", "generation_config.json", INDEX)):
+        file.write_bytes(file.read_text().encode(encoding))
+    assert_loads_as(tmp_path, usual)
+    assert load(tmp_path)[1].hf_eos_token_id >= {7, 9}
 
 
 def test_crlf(tmp_path, usual):
@@ -232,7 +186,7 @@ def test_a_bad_tensor_is_named(tmp_path, name, tensor, word):
 
 def test_a_tied_head_that_differs_from_its_table(tmp_path):
     folder = save(tmp_path, {"tie_word_embeddings": True})
-    assert_stops(folder, HEAD, "tie_word_embeddings", doctor_sees_it=False)  # it reads no weight
+    assert_stops(folder, HEAD, "tie_word_embeddings")
 
 
 @pytest.mark.parametrize(
@@ -261,9 +215,47 @@ def test_a_missing_shard(tmp_path):
     assert_stops(tmp_path, "model-00002-of-00002.safetensors")
 
 
-@pytest.mark.parametrize(
-    "name", ["config.json", "model.safetensors.index.json", "tokenizer_config.json"]
-)
+def test_bytes_after_the_end_of_a_shard(tmp_path):
+    file = save(tmp_path) / "model.safetensors"
+    file.write_bytes(file.read_bytes() + bytes(8))
+    assert_stops(tmp_path, file.name, "damaged")
+
+
+@pytest.mark.parametrize("index", [{}, {"weight_map": []}, {"weight_map": {"a": None}}], ids=str)
+def test_an_index_that_lists_no_files(tmp_path, index):
+    (save(tmp_path, shards=2) / INDEX).write_text(json.dumps(index))
+    assert_stops(tmp_path, INDEX)
+
+
+def test_pickled_weights(tmp_path):
+    (save(tmp_path) / "model.safetensors").unlink()
+    torch.save(TENSORS, tmp_path / "pytorch_model.bin")
+    assert_stops(tmp_path, "save them as safetensors")
+
+
+def test_a_config_alone_gets_no_launch_command(tmp_path):
+    (save(tmp_path) / "model.safetensors").unlink()
+    assert doctor(tmp_path).launch_command is None
+    with pytest.raises(RuntimeError, match="Cannot find any model weights"):
+        load(tmp_path)
+
+
+def test_no_tokenizer(tmp_path, usual):
+    for file in save(tmp_path).glob("tokenizer*"):
+        file.unlink()
+    assert_stops(tmp_path, "has no tokenizer")
+    for flags in ("--skip-tokenizer-init", f"--tokenizer-path {usual}"):
+        assert load(tmp_path, flags)[1].rows_per_token == 3
+
+
+@pytest.mark.parametrize("name", ["config.json", INDEX, "generation_config.json"])
+def test_a_cut_off_json_file(tmp_path, name):
+    (save(tmp_path, shards=2) / "generation_config.json").write_text('{"eos_token_id": [7, 9]}')
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes()[:-9])
+    assert_stops(tmp_path, name, "cut off")
+
+
+@pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])
 @pytest.mark.parametrize(
     ("spoil", "word"),
     [
@@ -273,7 +265,7 @@ def test_a_missing_shard(tmp_path):
     ],
     ids=["mark", "utf-16", "cut-off"],
 )
-def test_a_json_file_that_cannot_be_read(tmp_path, name, spoil, word):
+def test_a_tokenizer_that_transformers_cannot_read(tmp_path, name, spoil, word):
     file = save(tmp_path, shards=2) / name
     file.write_bytes(spoil(file.read_bytes()))
     assert_stops(tmp_path, name, word)
@@ -296,61 +288,7 @@ def test_extra_tables_are_never_served_as_plain_qwen3(tmp_path, config):
 def test_extra_tables_in_a_pickled_plain_qwen3(tmp_path):
     (save(tmp_path, PLAIN_QWEN3 | {"scale_seq_times": ABSENT}) / "model.safetensors").unlink()
     torch.save(TENSORS, tmp_path / "pytorch_model.bin")
-    assert_stops(tmp_path, table_name(1), "Qwen3ScaleSeqForCausalLM")
-
-
-@pytest.mark.parametrize(
-    ("config", "word"),
-    [
-        ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 1}, "sliding"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
-        ({"is_hybrid_swa": True, "hybrid_layer_pattern": [0, 1]}, "sliding"),
-        ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10.0}}, "RoPE"),
-        ({"partial_rotary_factor": 0.5}, "RoPE"),
-        ({"hidden_act": "gelu"}, "hidden_act"),
-        ({"quantization_config": {"quant_method": "fp8"}}, "quantization_config"),
-    ],
-    ids=str,
-)
-def test_a_config_that_the_model_does_not_implement(tmp_path, config, word):
-    assert_stops(save(tmp_path, config), word, "not supported")
-
-
-@pytest.mark.parametrize(
-    ("config", "word"),
-    [
-        ({"rope_parameters": {"rope_theta": float("inf")}}, "rope_theta is inf"),
-        ({"rope_parameters": {"rope_theta": "10"}}, "rope_theta is '10'"),
-        ({"rope_parameters": LINEAR | {"rope_theta": 10.0, "factor": 0.0}}, "factor is 0.0"),
-        ({"rope_parameters": {"rope_theta": 10.0, "factor": 4.0}}, "set its rope_type"),
-        ({"rms_norm_eps": float("nan")}, "rms_norm_eps is nan"),
-    ],
-    ids=str,
-)
-def test_a_number_that_would_spoil_every_answer(tmp_path, config, word):
-    assert_stops(save(tmp_path, config), word)
-
-
-@pytest.mark.parametrize(
-    ("entries", "word"),
-    [
-        ({"rope_scaling": None}, "rope_theta"),
-        ({"rope_theta": 500.0}, "rope_theta"),
-        ({"use_sliding_window": True, "sliding_window": 16, "max_window_layers": 0}, "sliding"),
-    ],
-    ids=str,
-)
-def test_an_override_that_would_be_half_applied(usual, entries, word):
-    assert_stops(usual, word, flags=overriding(**entries))
-
-
-def test_an_override_of_the_scaling_alone_keeps_the_base_or_stops(tmp_path, usual):
-    """One release merges it into rope_parameters, and another replaces them all."""
-    merged = save(tmp_path, {"rope_parameters": CONFIG["rope_parameters"] | YARN})
-    try:
-        assert_loads_as(usual, merged, overriding(rope_scaling=YARN))
-    except ValueError:
-        assert_stops(usual, "rope_theta is missing", flags=overriding(rope_scaling=YARN))
+    assert_stops(tmp_path, "Qwen3ScaleSeqForCausalLM")
 
 
 def test_no_other_implementation_gets_an_attention_backend():
@@ -380,6 +318,28 @@ def test_a_hub_name_is_served_from_the_cache(tmp_path, usual, flags):
     env = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}
     with Server("example/hidden-decoding", tmp_path, flags, env=env) as server:
         assert_matches(Reference(usual), scenarios.alone(server, random.Random(0)), FLOAT32)
+
+
+def test_an_override_holds_for_a_real_server_and_its_updates(tmp_path):
+    """The folder is as a user leaves it: edited on Windows, with an old file beside the weights."""
+    yarn, other = {"rope_parameters": CONFIG["rope_parameters"] | YARN}, make_tensors(CONFIG, 1)
+    model = save(tmp_path / "model")
+    (model / "config.json").write_bytes((model / "config.json").read_text().encode("utf-16"))
+    save_file(other, model / "model.old.safetensors")
+    override = json.dumps({"rope_scaling": YARN}, separators=(",", ":"))
+    with Server(model, tmp_path, f"--json-model-override-args {override}") as server:
+
+        def update(folder):
+            return server.post("/update_weights_from_disk", {"model_path": str(folder)}).json()
+
+        def assert_serves(expected):
+            assert_matches(Reference(expected), scenarios.alone(server, random.Random(0)), FLOAT32)
+
+        refusal = update(save(tmp_path / "theta", {"rope_parameters": {"rope_theta": 20.0}}, other))
+        assert not refusal["success"] and "rope_parameters is" in refusal["message"]
+        assert_serves(save(tmp_path / "first", yarn))
+        assert update(save(tmp_path / "new", tensors=other))["success"]
+        assert_serves(save(tmp_path / "second", yarn, other))
 
 
 def test_a_server_does_not_start_without_a_table(tmp_path):

@@ -3,12 +3,16 @@
 import json
 import math
 import os
+import threading
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
+from benchmarks.shapes import write_8b_shape
 from scale_seq.errors import ToolError
 from scale_seq.models import capacity
+from scale_seq.models.capacity import Flags
 from scale_seq.models.model_config import ModelConfig, read_model_config
 from scale_seq.models.tensors import check_tensors
 from scale_seq.stack.series import Stack
@@ -25,6 +29,7 @@ CONFIG = {
     "num_key_value_heads": 2,
     "head_dim": 64,
     "vocab_size": 10,
+    "rope_scaling": {"rope_type": "linear", "factor": 3},
 }
 TABLE = "model.scale_seq_embed_tokens_list.{}.weight"
 TENSORS = {
@@ -46,6 +51,17 @@ TENSORS = {
     "lm_head.weight": [10, 8],
 }
 SHAPE_8B = ModelConfig(8, 36, 4096, 12288, 32, 8, 128, 151_936, 131_072)
+BENCHMARK = Flags(mem_fraction_static=0.82)
+# A machine that has only this package.
+BARE = """
+import sys
+sys.modules.update(sglang=None, torch=None, transformers=None)
+from scale_seq.errors import ToolError
+from scale_seq.install import target
+def find_none(path):
+    raise ToolError("sglang is not installed.")
+target.find_target = find_none
+"""
 
 
 def safetensors(shapes):
@@ -61,9 +77,8 @@ def save(folder, config=None, tensors=None):
     """A checkpoint with some changes. A value of None removes the key or the tensor."""
     config = {k: v for k, v in {**CONFIG, **(config or {})}.items() if v is not None}
     shapes = {k: v for k, v in {**TENSORS, **(tensors or {})}.items() if v is not None}
-    write_files(
-        folder, {"config.json": json.dumps(config), "model.safetensors": safetensors(shapes)}
-    )
+    files = {"config.json": json.dumps(config), "model.safetensors": safetensors(shapes)}
+    write_files(folder, files | {"tokenizer.json": '{"model": {}}'})
     return folder
 
 
@@ -82,7 +97,7 @@ def machine(tmp_path, answer):
     ("config", "tensors", "num_tensors"),
     [
         ({"model_type": "qwen3", "scale_seq_times": 2.0}, {}, 16),
-        ({"rope_parameters": {"rope_type": "yarn", "factor": 4}}, {}, 16),
+        ({"rope_scaling": {"rope_type": "yarn", "factor": 4}}, {}, 16),
         ({"tie_word_embeddings": True}, {}, 16),
         ({"tie_word_embeddings": True}, {"lm_head.weight": None}, 15),
         ({"scale_seq_times": 0}, {TABLE.format(0): None, TABLE.format(1): None}, 14),
@@ -92,53 +107,17 @@ def test_good_checkpoints(tmp_path, config, tensors, num_tensors):
     assert check(save(tmp_path, config, tensors)) == num_tensors
 
 
-@pytest.mark.parametrize(
-    ("config", "tensors", "cause"),
-    [
-        ({}, {TABLE.format(1): None}, f"lacks {TABLE.format(1)}"),
-        ({}, {TABLE.format(2): [10, 8]}, f"surplus {TABLE.format(2)}"),
-        ({}, {TABLE.format(0): [9, 8]}, f"{TABLE.format(0)} of shape [9, 8], not [10, 8]"),
-        ({}, {"lm_head.weight": None}, "lacks lm_head.weight"),
-        ({"architectures": ["Qwen3ForCausalLM"]}, {}, "needs ['Qwen3ScaleSeqForCausalLM']"),
-        ({"rope_scaling": {"type": "dynamic"}}, {}, "RoPE of type 'dynamic'"),
-        ({"use_sliding_window": True, "max_window_layers": 0}, {}, "sliding-window"),
-        ({"quantization_config": {"quant_method": "fp8"}}, {}, "quantised weights"),
-        *(
-            ({"scale_seq_times": value}, {}, "whole number from 0 to 63")
-            for value in (None, -1, 1.5, 64, "2", True)
-        ),
-    ],
-)
-def test_bad_checkpoints_name_the_cause(tmp_path, config, tensors, cause):
-    with pytest.raises(ToolError) as error:
-        check(save(tmp_path, config, tensors))
-    assert cause in str(error.value)
-
-
-@pytest.mark.parametrize("kept_bytes", [0, 100, -1])
-def test_cut_off_file(tmp_path, kept_bytes):
-    write_files(save(tmp_path), {"model.safetensors": safetensors(TENSORS)[:kept_bytes]})
-    with pytest.raises(ToolError, match="model.safetensors .*cut off"):
-        check(tmp_path)
-
-
 def test_shards_with_an_index_and_a_config_saved_on_windows(tmp_path):
     shards = {name: f"part-{index % 2}.safetensors" for index, name in enumerate(TENSORS)}
     files = {
         s: safetensors({n: TENSORS[n] for n in shards if shards[n] == s}) for s in shards.values()
     }
     files["model.safetensors.index.json"] = json.dumps({"weight_map": shards})
-    files["config.json"] = json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
+    files["config.json"] = "\ufeff" + json.dumps(CONFIG, indent=2).replace("\n", "\r\n")
     write_files(tmp_path, files)
     assert check(tmp_path) == 16
     (tmp_path / "part-1.safetensors").unlink()
-    with pytest.raises(ToolError, match="part-1.safetensors is missing"):
-        check(tmp_path)
-
-
-def test_byte_order_mark_is_named(tmp_path):
-    write_files(save(tmp_path), {"config.json": "\ufeff" + json.dumps(CONFIG)})
-    with pytest.raises(ToolError, match="byte-order mark"):
+    with pytest.raises(ToolError, match="part-1.safetensors.*missing"):
         check(tmp_path)
 
 
@@ -149,11 +128,112 @@ def test_sizes_of_the_8b_shape():
     assert capacity.host_table_bytes(SHAPE_8B) == 8 * table_bytes
     assert capacity.host_table_bytes(replace(SHAPE_8B, tied_head=True)) == 8 * table_bytes
     assert capacity.estimate_pool_tokens(SHAPE_8B, 16) == 0
-    at_n8, at_n2 = (
-        capacity.estimate_pool_tokens(replace(SHAPE_8B, num_streams=n), 80) for n in (8, 2)
+
+
+@pytest.mark.parametrize(
+    ("streams", "flags", "measured"),
+    [
+        (8, Flags(), 46_656),
+        (8, BENCHMARK, 45_728),
+        (4, BENCHMARK, 91_456),
+        (2, BENCHMARK, 182_976),
+        (8, replace(BENCHMARK, quantization="fp8", kv_cache_dtype="fp8_e4m3"), 102_736),
+    ],
+)
+def test_pools_measured_on_an_h100(streams, flags, measured):
+    shape = replace(SHAPE_8B, num_streams=streams)
+    estimate = capacity.estimate_pool_tokens(shape, 81_559 / 1024, flags)
+    assert estimate == pytest.approx(measured, rel=0.01)
+
+
+def test_cards_share_weights_and_kv_heads():
+    one_card = capacity.gpu_weight_bytes(SHAPE_8B)
+    assert capacity.gpu_weight_bytes(SHAPE_8B, Flags(tp_size=4)) == pytest.approx(
+        one_card / 4, 1e-3
     )
-    assert at_n8 == pytest.approx((80 - 13.5 - 14.1) * 1024 / 1.125, rel=0.03)
-    assert at_n2 == pytest.approx(4 * at_n8, abs=4)
+    kv_bytes = [capacity.kv_bytes_per_token(SHAPE_8B, Flags(tp_size=size)) for size in (2, 8, 16)]
+    assert kv_bytes == [4 * 147_456, 147_456, 147_456]
+
+
+def report(*args, code=0, **variables):
+    output = scale_seq("doctor", *args, "--json", code=code, CUDA_VISIBLE_DEVICES="", **variables)
+    return json.loads(output)
+
+
+@pytest.mark.parametrize("name", ["", "config.json"])
+def test_a_config_alone_is_sized_without_sglang_or_torch(tmp_path, name):
+    model = write_8b_shape(tmp_path, 8) / name
+    flags = "--context-length 8192 --kv-cache-dtype fp8_e4m3 --quantization fp8 --tp-size 2"
+    found = report(model, "--gpu-memory", 80, *flags.split(), prelude=BARE)
+    assert found["ok"] and found["launch_command"] is None
+    assert found["model"] == {"streams": 8, "context_tokens": 8192}
+    pool = capacity.estimate_pool_tokens(SHAPE_8B, 80, Flags(8192, "fp8_e4m3", "fp8", 2))
+    assert found["capacity"]["pool_tokens"] == pool > 4 * 46_656
+    assert found["capacity"]["full_contexts"] == pool // 8192
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--gpu-memory 80 --tp-size 3", "Use one of 1, 2, 4, 8, 16, 32"),
+        ("--gpu-memory 80 --context-length 131073", "above the config's 131072"),
+        ("--gpu-memory 16", "leave no KV pool"),
+        ("--gpu-memory 15 --quantization fp8", "load in bfloat16"),
+        ("--quantization fp8", "FP8 needs a GPU"),
+    ],
+)
+def test_flags_that_the_server_would_refuse(tmp_path, flags, cause):
+    found = report(write_8b_shape(tmp_path, 8), *flags.split(), code=1, prelude=BARE)
+    assert not found["ok"]
+    assert any(cause in row["text"] for row in found["checks"] if row["level"] == "fail")
+
+
+def test_a_hub_name_costs_only_its_config(tmp_path):
+    config, asked = (write_8b_shape(tmp_path / "model", 8) / "config.json").read_bytes(), set()
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            asked.add(self.path)
+            self.send_response(200)
+            self.send_header("X-Repo-Commit", "0" * 40)
+            self.send_header("ETag", '"config"')
+            self.send_header("Content-Length", str(len(config)))
+            self.end_headers()
+
+        def do_GET(self):
+            self.do_HEAD()
+            self.wfile.write(config)
+
+    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        variables = {
+            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+            "HF_HOME": tmp_path / "home",
+            "HF_HUB_CACHE": tmp_path / "hub",
+            "HF_HUB_OFFLINE": "0",
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+            "NO_PROXY": "127.0.0.1",
+            "no_proxy": "127.0.0.1",
+        }
+        found = report("org/name", "--gpu-memory", 80, "--tp-size", 2, prelude=BARE, **variables)
+        hub.shutdown()
+    assert asked == {"/org/name/resolve/main/config.json"}
+    assert found["launch_command"].endswith("--model-path org/name --tp-size 2")
+
+
+@pytest.mark.parametrize(
+    ("scaling", "differ", "warns"),
+    [(None, False, True), (None, True, False), (CONFIG["rope_scaling"], False, False)],
+)
+def test_copied_tables_with_unscaled_rope(tmp_path, scaling, differ, warns):
+    file = save(tmp_path, {"rope_scaling": scaling}) / "model.safetensors"
+    content = bytearray(file.read_bytes())
+    first_table = 8 + int.from_bytes(content[:8], "little")
+    content[first_table], content[first_table + 160] = differ, 2 * differ
+    file.write_bytes(content)
+    found = report(tmp_path, "--gpu-memory", 80, prelude=BARE)
+    assert any("RoPE is unscaled" in row["text"] for row in found["checks"]) == warns
 
 
 def test_gpu_machine_from_stock_to_ready(tmp_path, package):
@@ -182,14 +262,16 @@ def test_heads_that_no_gpu_backend_takes(tmp_path, package):
     assert "head_dim is 32" in output and "Launch with" not in output
 
 
-def test_cpu_machine_and_a_hub_cache_of_symlinks(tmp_path, package):
+@pytest.mark.parametrize("variable", ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"])
+def test_cpu_machine_and_a_hub_cache_of_symlinks(tmp_path, monkeypatch, package, variable):
+    monkeypatch.delenv("HF_HUB_CACHE", raising=False)
     scale_seq("apply", package)
     cached = tmp_path / "hub/models--org--name"
     write_files(cached, {"refs/main": "abc"})
     (cached / "snapshots/abc").mkdir(parents=True)
     for blob in save(cached / "blobs").iterdir():
         (cached / "snapshots/abc" / blob.name).symlink_to(blob)
-    cpu = {"CUDA_VISIBLE_DEVICES": "", "HF_HUB_CACHE": tmp_path / "hub"}
+    cpu = {"CUDA_VISIBLE_DEVICES": "", variable: tmp_path / "hub", "HF_HUB_OFFLINE": "1"}
     assert "org/name --device cpu" in scale_seq("doctor", "org/name", "--target", package, **cpu)
     output = scale_seq("doctor", "org/other", "--target", package, code=1, **cpu)
     assert "neither a folder nor a model" in output

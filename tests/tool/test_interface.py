@@ -33,6 +33,10 @@ NAMES = {
     "rebase": "rebase recheck RebaseReport PatchResult Verdict",
     "report": "as_text as_markdown",
     "doctor": "Diagnosis diagnose",
+    "capacity": "kv_bytes_per_token host_table_bytes gpu_weight_bytes estimate_pool_tokens",
+    "gpu": "Gpu first_gpu",
+    "model_config": "ModelConfig read_json_object read_model_config",
+    "tensors": "check_tensors",
     "demo": "build_demo_model",
 }
 # Every folder may also import the modules beside the folders, but for `cli`.

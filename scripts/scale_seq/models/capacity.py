@@ -1,22 +1,65 @@
-"""Estimate how many tokens the KV pool holds on one card, under sglang's default flags."""
+"""Work out how many tokens the KV pool holds, by the steps that the server takes.
+
+tests/server/test_capacity.py holds the static fraction and the page size to a real launch.
+"""
 
 from __future__ import annotations
 
 import math
+import shlex
+from dataclasses import dataclass, fields
 
+from scale_seq.errors import ToolError
 from scale_seq.models.model_config import ModelConfig
 
 GIB = 2**30
-_BYTES_PER_VALUE = 2  # bfloat16, for weights and for the KV cache.
+_BYTES_PER_VALUE = 2  # bfloat16. FP8 has half.
 _CUDA_CONTEXT_GIB = 1.0  # What the driver and the CUDA context take before sglang looks.
+_PAGE_ROWS = 128
+_PREFILL_GRAPH_ROWS = (*range(32, 256, 32), *range(256, 2049, 128))
+# The rows of one forward pass: (cards below this many GiB, rows).
+_FORWARD_ROWS = ((35, 2048), (60, 4096), (160, 8192), (math.inf, 16384))
 
-# What sglang keeps back for activations and CUDA graphs: (cards below this many GiB, GiB).
-_DEFAULT_RESERVES = ((35, 4.0), (60, 7.1), (160, 13.5), (math.inf, 26.3))
+
+@dataclass(frozen=True)
+class Flags:
+    """The server's flags that bear on what fits."""
+
+    context_length: int | None = None
+    kv_cache_dtype: str = "auto"
+    quantization: str | None = None
+    tp_size: int = 1
+    mem_fraction_static: float | None = None
+
+    def __str__(self) -> str:
+        """Those that were given, as the server takes them."""
+        given = [(f.name, getattr(self, f.name)) for f in fields(self)]
+        return " ".join(
+            f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
+            for name, value in given
+            if value != getattr(DEFAULTS, name)
+        )
 
 
-def kv_bytes_per_token(config: ModelConfig) -> int:
-    values_per_row = config.num_layers * 2 * config.num_kv_heads * config.head_dim
-    return config.num_streams * values_per_row * _BYTES_PER_VALUE
+DEFAULTS = Flags()
+
+
+def check_split(config: ModelConfig, tp_size: int) -> None:
+    def splits(size: int) -> bool:
+        shares_kv = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
+        return shares_kv and config.num_heads % size == 0 == config.intermediate_size % size
+
+    if not splits(tp_size):
+        sizes = ", ".join(map(str, filter(splits, range(1, min(config.num_heads, 64) + 1))))
+        raise ToolError(f"--tp-size {tp_size} does not divide this model. Use one of {sizes}.")
+
+
+def kv_bytes_per_token(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
+    """On each card."""
+    num_kv_heads = max(config.num_kv_heads // flags.tp_size, 1)
+    values_per_row = config.num_layers * 2 * num_kv_heads * config.head_dim
+    value_bytes = _BYTES_PER_VALUE if flags.kv_cache_dtype == "auto" else 1
+    return config.num_streams * values_per_row * value_bytes
 
 
 def host_table_bytes(config: ModelConfig) -> int:
@@ -24,15 +67,49 @@ def host_table_bytes(config: ModelConfig) -> int:
     return config.num_streams * config.vocab_size * config.hidden_size * _BYTES_PER_VALUE
 
 
-def gpu_weight_bytes(config: ModelConfig) -> int:
-    """The body and the head. A tied head is a copy of the first table."""
-    num_values = sum(math.prod(shape) for shape in config.body_shapes().values())
-    return (num_values + config.vocab_size * config.hidden_size) * _BYTES_PER_VALUE
+def gpu_weight_bytes(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
+    """The body and the head, on each card. A tied head is a copy of the first table."""
+    num_bytes = config.vocab_size * config.hidden_size * _BYTES_PER_VALUE // flags.tp_size
+    for name, shape in config.body_shapes().items():
+        is_kv = ".k_proj." in name or ".v_proj." in name
+        num_parts = min(flags.tp_size, config.num_kv_heads) if is_kv else flags.tp_size
+        if len(shape) == 1:
+            num_bytes += shape[0] * _BYTES_PER_VALUE
+        else:
+            num_bytes += math.prod(shape) // num_parts * (1 if flags.quantization else 2)
+    return num_bytes
 
 
-def estimate_pool_tokens(config: ModelConfig, card_gib: float) -> int:
-    """Tokens in the pool of an idle card whose total memory, as nvidia-smi has it, is given."""
-    reserve_gib = next(gib for limit, gib in _DEFAULT_RESERVES if card_gib < limit)
-    static_fraction = 1 - reserve_gib / card_gib
-    pool_bytes = (card_gib - _CUDA_CONTEXT_GIB) * GIB * static_fraction - gpu_weight_bytes(config)
-    return max(0, int(pool_bytes // kv_bytes_per_token(config)))
+def can_load(config: ModelConfig, card_gib: float, flags: Flags) -> bool:
+    """sglang holds all the weights in bfloat16 before it quantizes any."""
+    plain_bytes = gpu_weight_bytes(config, Flags(tp_size=flags.tp_size))
+    return plain_bytes < (card_gib - _CUDA_CONTEXT_GIB) * GIB
+
+
+def page_tokens(config: ModelConfig) -> int:
+    return _PAGE_ROWS // config.num_streams if _PAGE_ROWS % config.num_streams == 0 else 16
+
+
+def static_fraction(config: ModelConfig, card_gib: float, flags: Flags = DEFAULTS) -> float:
+    """The card's share for weights and the pool: sglang's reserve, at our default budgets."""
+    if flags.mem_fraction_static is not None:
+        return flags.mem_fraction_static
+    n, page = config.num_streams, page_tokens(config)
+    forward_tokens = next(rows for limit, rows in _FORWARD_ROWS if card_gib < limit) // n
+    chunk_tokens = max(forward_tokens // page, 1) * page
+    largest_decode_graph = min(2048 // n, 256, forward_tokens // 4)
+    prefill_graphs = {min(-(-rows // n), chunk_tokens) for rows in _PREFILL_GRAPH_ROWS}
+    reserve_mib = 512 + 1.5 * max(chunk_tokens * n, 2048) + 128 * flags.tp_size
+    reserve_mib += 2 * largest_decode_graph + 8 * len(prefill_graphs)
+    if card_gib > 60:
+        reserve_mib = max(reserve_mib, 10 * 1024)
+    return round(1 - reserve_mib / 1024 / card_gib, 3)
+
+
+def estimate_pool_tokens(config: ModelConfig, card_gib: float, flags: Flags = DEFAULTS) -> int:
+    """Tokens in the pool of idle cards whose total memory, as nvidia-smi has it, is given."""
+    if not can_load(config, card_gib, flags):
+        return 0
+    static_bytes = (card_gib - _CUDA_CONTEXT_GIB) * GIB * static_fraction(config, card_gib, flags)
+    pool_bytes, page = static_bytes - gpu_weight_bytes(config, flags), page_tokens(config)
+    return max(0, int(pool_bytes // kv_bytes_per_token(config, flags)) // page * page)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import math
 import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import click
 
@@ -25,19 +27,40 @@ from scale_seq.stack.series import Stack
     metavar="GIB",
     help="Estimate for a card of this size, not this machine's.",
 )
+@click.option("--context-length", type=click.IntRange(1, 2**31), help="As for the server.")
+@click.option(
+    "--kv-cache-dtype",
+    type=click.Choice(["auto", "fp8_e4m3", "fp8_e5m2"]),
+    default="auto",
+    help="As for the server.",
+)
+@click.option("--quantization", type=click.Choice(["fp8"]), help="As for the server.")
+@click.option(
+    "--tp-size", "--tp", type=click.IntRange(1, 1024), default=1, help="As for the server."
+)
+@click.option("--mem-fraction-static", type=click.FloatRange(0.01, 1), help="As for the server.")
+@click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @patches_option
 def doctor_command(
-    model: str | None, target: Path | None, gpu_memory: float | None, stack: Stack
+    model: str | None,
+    target: Path | None,
+    gpu_memory: float | None,
+    as_json: bool,
+    stack: Stack,
+    **flags: Any,
 ) -> None:
     """Check the release, the stack, the GPU and the kernels.
 
-    Given a MODEL, as a folder or a downloaded Hub name, also check its config and tensors without
-    loading them, and estimate how many tokens fit.
+    Given a MODEL, as a folder, a config.json or a Hub name, also check it by the server's rules and
+    work out how many tokens fit. The config is enough for that: no weights are downloaded.
     """
+    from scale_seq.models.capacity import Flags
     from scale_seq.models.doctor import diagnose
 
-    diagnosis = diagnose(stack, model, target, gpu_memory)
-    click.echo(diagnosis)
+    if any(math.isnan(value or 0) for value in (gpu_memory, flags["mem_fraction_static"])):
+        raise ToolError("nan is no size. Give a number.")
+    diagnosis = diagnose(stack, model, target, gpu_memory, Flags(**flags))
+    click.echo(json.dumps(diagnosis.as_json(), indent=2) if as_json else diagnosis)
     raise SystemExit(int(diagnosis.failed))
 
 

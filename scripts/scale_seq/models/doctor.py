@@ -2,12 +2,7 @@
 
 from __future__ import annotations
 
-import os
-import shlex
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -16,75 +11,59 @@ from packaging.requirements import Requirement
 from scale_seq.errors import ToolError, name_some
 from scale_seq.install.status import State, read_status
 from scale_seq.install.target import Target, find_target
-from scale_seq.models import capacity
+from scale_seq.models.capacity import DEFAULTS, Flags
+from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
 from scale_seq.models.gpu import Gpu, first_gpu
-from scale_seq.models.model_config import ModelConfig, read_model_config
-from scale_seq.models.tensors import check_tensors
+from scale_seq.models.model_checks import check_model
 from scale_seq.stack.series import Release, Stack
 
-OK, WARN, FAIL = "ok", "warn", "FAIL"
-
-_HOPPER = 9
-_GPU_HEAD_SIZES = (64, 128)
+_AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9
 _MIN_DRIVER = 580  # The first for CUDA 13, which the supported releases are built on.
-_CPU_LAUNCH = (
-    "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path {model} --device cpu "
-    "--attention-backend torch_native --dtype float32 --max-total-tokens 4096"
-)
-_GPU_LAUNCH = "python -m sglang.launch_server --model-path {model}"
-
-
-@dataclass
-class Diagnosis:
-    rows: list[tuple[str, str, str]] = field(default_factory=list)  # Level, topic, text.
-    launch_command: str | None = None
-
-    @property
-    def failed(self) -> bool:
-        return any(level == FAIL for level, _, _ in self.rows)
-
-    def add(self, level: str, topic: str, text: str) -> None:
-        self.rows.append((level, topic, text))
-
-    @contextmanager
-    def checking(self, topic: str) -> Iterator[None]:
-        """Turn an error into a row, so that the other checks still run."""
-        try:
-            yield
-        except ToolError as error:
-            self.add(FAIL, topic, str(error))
-
-    def __str__(self) -> str:
-        lines = [f"{level:<5} {topic:<9} {text}" for level, topic, text in self.rows]
-        if self.launch_command:
-            lines += ["", "Launch with:", f"  {self.launch_command}"]
-        return "\n".join(lines)
 
 
 def diagnose(
-    stack: Stack, model: str | None, target_path: Path | None = None, card_gib: float | None = None
+    stack: Stack,
+    model: str | None,
+    target_path: Path | None = None,
+    card_gib: float | None = None,
+    flags: Flags = DEFAULTS,
 ) -> Diagnosis:
     """`card_gib` asks for the estimate on another card than this machine's."""
     diagnosis, gpu = Diagnosis(), None
     with diagnosis.checking("gpu"):
         gpu = first_gpu()
-        _check_gpu(diagnosis, gpu)
+        _check_gpu(diagnosis, gpu, DEFAULTS if card_gib else flags)
     with diagnosis.checking("sglang"):
-        target = find_target(target_path)
-        if release := _check_stack(diagnosis, stack, target):
+        target = _find_sglang(diagnosis, target_path, is_needed=not (model and card_gib))
+        if target and (release := _check_stack(diagnosis, stack, target)):
             _check_kernels(diagnosis, release, target, FAIL if gpu else WARN)
     if model is not None:
         with diagnosis.checking("model"):
-            _check_model(diagnosis, model, card_gib or (gpu.memory_gib if gpu else None))
+            check_model(diagnosis, model, card_gib or (gpu.memory_gib if gpu else None), flags)
     return diagnosis
 
 
-def _check_gpu(diagnosis: Diagnosis, gpu: Gpu | None) -> None:
+def _find_sglang(diagnosis: Diagnosis, path: Path | None, is_needed: bool) -> Target | None:
+    """Sizing a model for another machine needs no sglang on this one."""
+    try:
+        return find_target(path)
+    except ToolError as error:
+        if is_needed or path:
+            raise
+        diagnosis.add(WARN, "sglang", str(error))
+        return None
+
+
+def _check_gpu(diagnosis: Diagnosis, gpu: Gpu | None, flags: Flags) -> None:
     if gpu is None:
         diagnosis.add(WARN, "gpu", "none found; the server can run on the CPU, slowly")
         return
     diagnosis.add(OK, "gpu", f"{gpu.name}, {gpu.memory_gib:.1f} GiB, driver {gpu.driver}")
-    if int(gpu.compute_capability) != _HOPPER:
+    if gpu.compute_capability < _AMPERE:
+        diagnosis.add(FAIL, "gpu", "it has no bfloat16. Use Ampere or newer, or --device cpu.")
+    elif flags.kv_cache_dtype == "fp8_e4m3" and gpu.compute_capability < _ADA:
+        diagnosis.add(FAIL, "gpu", "it cannot use fp8_e4m3. Use --kv-cache-dtype fp8_e5m2.")
+    elif int(gpu.compute_capability) != _HOPPER:
         diagnosis.add(
             WARN,
             "gpu",
@@ -119,63 +98,3 @@ def _check_kernels(diagnosis: Diagnosis, release: Release, target: Target, sever
             "kernels",
             f"{pin.name} {state}. On a GPU, sglang {release.version} needs `pip install {pin}`.",
         )
-
-
-def _check_model(diagnosis: Diagnosis, model: str, card_gib: float | None) -> None:
-    folder = _model_folder(model)
-    config = read_model_config(folder)
-    num_tensors = check_tensors(folder, config)
-    diagnosis.add(
-        OK,
-        "model",
-        f"n={config.num_streams}, {num_tensors} tensors, a context of {config.max_tokens:,} tokens",
-    )
-    if card_gib is not None and config.head_dim not in _GPU_HEAD_SIZES:
-        raise ToolError(
-            f"head_dim is {config.head_dim}, and the GPU backends take "
-            f"{' or '.join(map(str, _GPU_HEAD_SIZES))}. Serve this model with --device cpu."
-        )
-    if card_gib is None:
-        diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
-    elif not _check_capacity(diagnosis, config, card_gib):
-        return
-    launch = _GPU_LAUNCH if card_gib else _CPU_LAUNCH
-    diagnosis.launch_command = launch.format(model=shlex.quote(model))
-
-
-def _check_capacity(diagnosis: Diagnosis, config: ModelConfig, card_gib: float) -> bool:
-    num_tokens = capacity.estimate_pool_tokens(config, card_gib)
-    weights = f"{capacity.gpu_weight_bytes(config) / capacity.GIB:.1f} GiB of weights"
-    if not num_tokens:
-        diagnosis.add(
-            FAIL,
-            "capacity",
-            f"{weights} leave no KV pool in {card_gib:.1f} GiB. Use a larger card.",
-        )
-        return False
-    diagnosis.add(
-        OK,
-        "capacity",
-        f"an estimated {num_tokens:,} tokens fit in {card_gib:.1f} GiB, at "
-        f"{capacity.kv_bytes_per_token(config):,} KV bytes a token beside {weights}; the tables "
-        f"take {capacity.host_table_bytes(config) / capacity.GIB:.1f} GiB of host memory",
-    )
-    if num_tokens < config.max_tokens:
-        diagnosis.add(WARN, "capacity", "the pool, not the context, will limit a request's length")
-    return True
-
-
-def _model_folder(model: str) -> Path:
-    """A folder, or the copy of a Hub model that is already in the Hugging Face cache."""
-    if Path(model).is_dir():
-        return Path(model)
-    user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    home = Path(os.environ.get("HF_HOME") or user_cache / "huggingface")
-    hub = Path(os.environ.get("HF_HUB_CACHE") or home / "hub")
-    repository = hub / f"models--{model.replace('/', '--')}"
-    if not (repository / "refs/main").is_file():
-        raise ToolError(
-            f"{model} is neither a folder nor a model in the Hugging Face cache. Name the "
-            "checkpoint's folder, or fetch the model with `hf download` first."
-        )
-    return repository / "snapshots" / (repository / "refs/main").read_text().strip()

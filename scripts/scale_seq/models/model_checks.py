@@ -1,0 +1,152 @@
+"""The part of `doctor` that is about one model: its files, what fits, and how to launch it."""
+
+from __future__ import annotations
+
+import os
+import shlex
+from contextlib import suppress
+from pathlib import Path
+
+from scale_seq.errors import ToolError
+from scale_seq.models import capacity
+from scale_seq.models.capacity import GIB, Flags
+from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
+from scale_seq.models.model_config import ModelConfig, read_model_config
+from scale_seq.models.rules import NoWeights, checkpoint, reporting
+from scale_seq.models.tensors import check_tensors, has_copied_tables
+
+_GPU_HEAD_SIZES = (64, 128)
+_LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
+_CPU_LAUNCH = (
+    "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path {model} --device cpu "
+    "--attention-backend torch_native --dtype float32 --max-total-tokens 4096 {flags}"
+)
+_GPU_LAUNCH = "python -m sglang.launch_server --model-path {model} {flags}"
+
+
+def check_model(diagnosis: Diagnosis, model: str, card_gib: float | None, flags: Flags) -> None:
+    """`model` is a folder, a config file or a Hub name."""
+    file, launched = _locate(model)
+    config = read_model_config(file.parent, file.name)
+    context_tokens = flags.context_length or config.max_tokens
+    diagnosis.model = {"streams": config.num_streams, "context_tokens": context_tokens}
+    is_servable = False
+    with diagnosis.checking("model"):
+        is_servable = _check_files(diagnosis, file, config, on_hub=not Path(launched).is_dir())
+    fits = _check_flags(diagnosis, config, card_gib, flags)
+    if card_gib is None:
+        diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
+    else:
+        fits &= _check_capacity(diagnosis, config, card_gib, flags)
+    if is_servable and fits:
+        launch = _GPU_LAUNCH if card_gib else _CPU_LAUNCH
+        diagnosis.launch_command = launch.format(model=shlex.quote(launched), flags=flags).rstrip()
+
+
+def _locate(model: str) -> tuple[Path, str]:
+    """The config file, and the server's --model-path."""
+    path = Path(os.path.expanduser(model))
+    if path.is_dir():
+        return path / checkpoint.CONFIG_FILE, os.path.expanduser(model)
+    if path.is_file():
+        if path.suffix != ".json":
+            raise ToolError(f"{path} is no config file. Name the folder, or its config.json.")
+        return path, str(path.parent)
+    from scale_seq.models.hub import find_config  # Slow to import.
+
+    return find_config(model), model
+
+
+def _check_files(diagnosis: Diagnosis, file: Path, config: ModelConfig, on_hub: bool) -> bool:
+    """Whether the server can start on the config's folder. From the Hub, it fetches what lacks."""
+    folder, num_tensors = file.parent, None
+    if file.name == checkpoint.CONFIG_FILE:
+        with suppress(NoWeights):
+            num_tensors = check_tensors(folder, config)
+    summary = f"n={config.num_streams}, {{}}a context of {config.max_tokens:,} tokens"
+    if num_tensors is None:
+        diagnosis.add(OK, "model", summary.format(""))
+        diagnosis.add(WARN, "model", f"only {file.name} was checked: it has no weights here yet")
+        return on_hub
+    diagnosis.add(OK, "model", summary.format(f"{num_tensors} tensors, "))
+    if config.rope["rope_type"] == "default" and has_copied_tables(folder, config):
+        diagnosis.add(
+            WARN,
+            "model",
+            "embedding tables are copies of each other while RoPE is unscaled, so tokens stand "
+            "further apart than in training. `scale-seq expand` scales RoPE to match.",
+        )
+    with reporting():
+        checkpoint.check_tokenizer(folder)
+    return True
+
+
+def _check_flags(
+    diagnosis: Diagnosis, config: ModelConfig, card_gib: float | None, flags: Flags
+) -> bool:
+    """False if the server would refuse them. A fault that leaves nothing to size is raised."""
+    capacity.check_split(config, flags.tp_size)
+    if card_gib is not None and config.head_dim not in _GPU_HEAD_SIZES:
+        raise ToolError(
+            f"head_dim is {config.head_dim}, and the GPU backends take "
+            f"{' or '.join(map(str, _GPU_HEAD_SIZES))}. Serve this model with --device cpu."
+        )
+    if card_gib is None and (flags.quantization or flags.kv_cache_dtype != "auto"):
+        raise ToolError("FP8 needs a GPU. Name one with --gpu-memory GIB, or leave FP8 out.")
+    is_allowed = os.environ.get(_LONGER_CONTEXT, "").lower() in ("1", "true", "yes", "y")
+    if (flags.context_length or 0) > config.max_tokens and not is_allowed:
+        diagnosis.add(
+            FAIL,
+            "model",
+            f"--context-length {flags.context_length} is above the config's {config.max_tokens}. "
+            f"Ask for less, or scale RoPE and set {_LONGER_CONTEXT}=1.",
+        )
+        return False
+    return True
+
+
+def _check_capacity(
+    diagnosis: Diagnosis, config: ModelConfig, card_gib: float, flags: Flags
+) -> bool:
+    num_tokens = capacity.estimate_pool_tokens(config, card_gib, flags)
+    context_tokens = flags.context_length or config.max_tokens
+    kv_bytes, table_bytes = (
+        capacity.kv_bytes_per_token(config, flags),
+        capacity.host_table_bytes(config),
+    )
+    weight_bytes = capacity.gpu_weight_bytes(config, flags)
+    diagnosis.capacity = {
+        "pool_tokens": num_tokens,
+        "longest_request_tokens": min(num_tokens, context_tokens),
+        "full_contexts": num_tokens // context_tokens,
+        "kv_bytes_per_token": kv_bytes,
+        "weight_bytes": weight_bytes,
+        "host_table_bytes": table_bytes,
+        "gpu_memory_gib": card_gib,
+        "tp_size": flags.tp_size,
+        "mem_fraction_static": capacity.static_fraction(config, card_gib, flags),
+    }
+    weights = f"{weight_bytes / GIB:.1f} GiB of weights"
+    card = f"{card_gib:.1f} GiB" + (f" on each of {flags.tp_size} cards" * (flags.tp_size > 1))
+    if not num_tokens:
+        is_late = flags.quantization and not capacity.can_load(config, card_gib, flags)
+        fault = "the weights, which load in bfloat16," if is_late else weights
+        way_out = "Use a larger card, or raise --tp-size."
+        diagnosis.add(FAIL, "capacity", f"{fault} leave no KV pool in {card}. {way_out}")
+        return False
+    diagnosis.add(
+        OK,
+        "capacity",
+        f"an estimated {num_tokens:,} tokens fit in {card}, at {kv_bytes:,} KV bytes a token "
+        f"beside {weights}; the tables take {table_bytes / GIB:.1f} GiB of host memory",
+    )
+    if num_tokens < context_tokens:
+        diagnosis.add(WARN, "capacity", "the pool, not the context, will limit a request's length")
+    elif flags.context_length:
+        diagnosis.add(
+            OK,
+            "capacity",
+            f"requests of {context_tokens:,} tokens that fit at once: "
+            f"{num_tokens // context_tokens:,}",
+        )
+    return True
