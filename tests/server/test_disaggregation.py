@@ -14,7 +14,7 @@ from support.pairs import Pair
 from support.parallel import cpu_ranks
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Completion
+from support.server import ADMIN, Completion
 from support.sessions import open_session, refusal
 from support.stock import write_plain_model
 
@@ -36,7 +36,7 @@ def model(tmp_path_factory):
 def pair(pair_servers, model):
     flags, env = f"{FLAGS} --tp-size 2", cpu_ranks(2)
     prefill = pair_servers.prefill(model, flags, env=env)
-    return Pair(prefill, pair_servers.decode(model, flags, env=env | SHORT_RESERVE))
+    return Pair(prefill, pair_servers.decode(model, flags, env=env | SHORT_RESERVE | ADMIN))
 
 
 @pytest.mark.parametrize("mode", ["prefill", "decode"])

@@ -12,7 +12,7 @@ from support.checkpoints import write_checkpoint
 from support.in_flight import Running, slowed, wait_until_queued
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Completion, Server, generate_body
+from support.server import ADMIN, Completion, Server, generate_body
 from support.sessions import Chat, close_session, open_session, refusal, turn
 
 POOL, HELD = 192, 120
@@ -27,7 +27,8 @@ def server(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("held")
     flags = f"--enable-streaming-session --max-total-tokens {POOL} --chunked-prefill-size 64"
     flags += f" {request.param}"
-    with Server(write_checkpoint(folder / "model", 2), folder, flags, env=SHORT_RESERVE) as server:
+    model = write_checkpoint(folder / "model", 2)
+    with Server(model, folder, flags, env=SHORT_RESERVE | ADMIN) as server:
         yield server
 
 
