@@ -154,13 +154,13 @@ def test_the_last_request_waits_for_the_slots_of_a_transfer(pair, model):
     """The second prompt reaches the prefill server late, and holds its slots until then."""
     rng = random.Random(3)
     # The first runs out of slots when it is too long to resume with its reserved tokens.
-    long, late, logged = random_prompt(rng, 200), random_prompt(rng, 12), len(pair.decode.log)
-    late_body, body = pair.body(late, 4, -1), pair.body(long, 176, -1)
+    long, late, logged = random_prompt(rng, 320), random_prompt(rng, 12), len(pair.decode.log)
+    late_body, body = pair.body(late, 4, -1), pair.body(long, 56, -1)
     room = {field: value for field, value in body.items() if field.startswith("bootstrap")}
     with ThreadPoolExecutor(2) as pool:
         pool.submit(pair.prefill.post, "/generate", body)
-        with slowed(pair.decode):
-            running = Running(pair.decode, long, 176, **room)
+        with slowed(pair.decode, 0.3):
+            running = Running(pair.decode, long, 56, **room)
             decoded = pool.submit(pair.decode.post, "/generate", late_body)
             time.sleep(1)
         deadline = time.monotonic() + 120
@@ -169,7 +169,7 @@ def test_the_last_request_waits_for_the_slots_of_a_transfer(pair, model):
             time.sleep(0.1)
         assert pair.prefill.post("/generate", late_body).ok
         completions = [running.result(), Completion.parse(late, decoded.result().json())]
-    assert [len(completion.output) for completion in completions] == [176, 4]
+    assert [len(completion.output) for completion in completions] == [56, 4]
     assert completions[0].meta["num_retractions"] == 1
     assert_matches(Reference(model), completions, FLOAT32)
     pair.decode.assert_idle()
