@@ -1,7 +1,6 @@
 """A short soak, and proof that the soak can fail. `make soak` runs a long one."""
 
 import json
-import os
 import random
 import subprocess
 import sys
@@ -12,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from support import soak
+from support import sessions, soak
 from support.checkpoints import write_checkpoint
-from support.parity import random_prompt
+from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference, SwappedStreams
 from support.server import Server, generate_body
 from support.soak.answers import Answer
@@ -29,8 +28,17 @@ from support.soak.turns import Turn
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
     model = write_checkpoint(folder / "model", 4)
-    with Server(model, folder, f"{soak.FLAGS['cpu']} --enable-mixed-chunk", env=soak.ENV) as server:
+    flags = f"{soak.FLAGS['cpu']} --enable-mixed-chunk --schedule-policy dfs-weight"
+    with Server(model, folder, flags, env=soak.ENV) as server:
         yield server
+
+
+def test_dfs_weight_keeps_a_streaming_turn_in_the_queue(server):
+    session = sessions.open_session(server, streaming=True)
+    first = sessions.turn(server, [], list(range(20)), id=session)
+    second = sessions.turn(server, first.ids, [4, 5], id=session)
+    sessions.close_session(server, session)
+    assert_matches(Reference(server.model), [first, second], FLOAT32)
 
 
 def test_short_soak(server):
@@ -103,12 +111,13 @@ def test_three_gpu_rounds_reach_every_backend_and_keep_the_given_flags(seed):
 
 
 @pytest.mark.slow
-def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path):
+def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTEST_CURRENT_TEST")  # so that servers start as under `make soak`
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     options = ["--requests", "2", "--rounds", "2", "--seed", "5", "--keep", str(tmp_path)]
     result = subprocess.run(
         [sys.executable, "-m", "support.soak", *options, "--", "--enable-torch-compile"],
         cwd=Path(soak.__file__).parents[2],
-        env=os.environ | {"CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )

@@ -2,10 +2,10 @@
 
 import functools
 import json
+import re
 import time
 from dataclasses import dataclass, field
 
-ABORTED = 499  # the status of a request that is aborted before it reaches the scheduler
 _SHOWN = 700  # characters of a request, and of its reply
 
 
@@ -38,6 +38,12 @@ class Exchange:
             return error.get("code", 400), error["message"]
         reason = reply.get("meta_info", {}).get("finish_reason") or {}
         return (reason["status_code"], reason["message"]) if reason.get("status_code") else None
+
+    @property
+    def is_withdrawn(self):
+        """Aborted before it reached the scheduler: HTTP 499, or 400 on the OpenAI routes."""
+        status, words = self.error or (200, "")
+        return status in (400, 499) and bool(re.search(r"Request \w+ was aborted", words))
 
     def record(self, whole=True):
         """For JSON. Unless `whole`, only the start of the reply's last part."""

@@ -18,10 +18,13 @@ MISTAKES = {
     "a broken grammar": ("regex", {"sampling_params": {"regex": "[a-"}}),
 }
 TOO_LONG = "a prompt too long"
-SAMPLES_OF_A_TURN = "several samples of a session's turn"
+SAMPLES_OF_A_TURN = "several samples of a streaming turn"
 OUTSIDE_SESSIONS = [*MISTAKES, TOO_LONG]
 # An empty turn continues the history.
-IN_SESSIONS = [*OUTSIDE_SESSIONS[1:], SAMPLES_OF_A_TURN, SAMPLES_OF_A_TURN]
+IN_SESSIONS = {
+    "plain": OUTSIDE_SESSIONS[1:],
+    "streaming": [*OUTSIDE_SESSIONS[1:], SAMPLES_OF_A_TURN, SAMPLES_OF_A_TURN],
+}
 
 
 def spoil(body, mistake, room_tokens):

@@ -133,7 +133,7 @@ class Traffic:
         for _ in range(3):
             step = self._deal(SESSION_STEPS)
             if step == "refused":
-                turns.append(self._mistaken(refusals.IN_SESSIONS))
+                turns.append(self._mistaken(refusals.IN_SESSIONS[kind]))
                 continue
             manner = step if step.startswith("abort") else rng.choice(["wait", "stream"])
             for place in range(rng.randint(2, 3) if step == "overlap" else 1):

@@ -6,7 +6,6 @@ import uuid
 
 from support.soak import refusals
 from support.soak.answers import read_echo, read_generated
-from support.soak.exchange import ABORTED
 from support.soak.report import Fault
 from support.soak.turns import batch_body
 
@@ -124,7 +123,7 @@ class Users:
         """Keep all answers for the judge. Returns the first if it finished."""
         if exchange is None:
             return None
-        if exchange.error and exchange.error[0] == ABORTED:
+        if exchange.is_withdrawn:
             return self._count_abort(turn, exchange)
         if exchange.error:
             raise Fault(f"HTTP {exchange.error[0]} for a good request", exchange)
@@ -179,7 +178,7 @@ def _is_refused(exchange, word=""):
 
 def _is_aborted(exchange):
     if exchange.error:
-        return exchange.error[0] == ABORTED
+        return exchange.is_withdrawn
     replies = exchange.reply if isinstance(exchange.reply, list) else [exchange.reply]
     return all(reply["meta_info"]["finish_reason"]["type"] == "abort" for reply in replies)
 
