@@ -78,7 +78,7 @@ TESTED = {
     ),
     "server/test_parallel.py::test_matches_the_reference": "tp_size pp_size",
     "server/test_parallel.py::test_both_replicas_answer": "dp_size",
-    "server/test_disaggregation.py::test_transfers_in_a_private_network": """
+    "server/test_disaggregation.py::test_matches_the_reference": """
         disaggregation_mode disaggregation_transfer_backend num_reserved_decode_tokens
     """,
     "server/test_speculation.py::test_every_accepted_length": """

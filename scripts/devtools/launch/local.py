@@ -18,6 +18,7 @@ CPU_ENGINE = {
 
 # Below the ephemeral range, where a polling client could take the port before the server does.
 _PORTS = range(10_000, 30_000)
+_claims: list[socket.socket] = []
 
 
 def meeting_in(file: Path) -> dict[str, str]:
@@ -26,9 +27,13 @@ def meeting_in(file: Path) -> dict[str, str]:
 
 
 def free_port() -> int:
+    """A server binds its port only once it is up, so the port is claimed until we exit."""
     # Not the global generator: two processes that seed it alike would choose the same port.
     for port in random.SystemRandom().sample(_PORTS, 200):
         with socket.socket() as probe, suppress(OSError):
             probe.bind((HOST, port))
+            claim = socket.socket(socket.AF_UNIX)
+            claim.bind(f"\0scale-seq-port-{port}")  # Linux's abstract names leave no file.
+            _claims.append(claim)
             return port
     raise OSError("no free port on loopback")
