@@ -73,5 +73,7 @@ def test_it_says_little_and_ends_with_a_command_that_works(client, log):
 def test_the_responses_route_answers(client):
     model = client.models.list().data[0].id  # newer releases check the name on this route
     question = QUESTION[0]["content"]
-    answer = client.responses.create(model=model, input=question, temperature=0, max_output_tokens=16)
+    answer = client.responses.create(
+        model=model, input=question, temperature=0, max_output_tokens=16
+    )
     assert "Paris" in answer.output_text

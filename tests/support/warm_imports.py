@@ -10,11 +10,12 @@ from unittest import mock
 READ = set()
 # The folders of tests/ would shadow packages, such as `kernels`.
 sys.path[:] = PATH = [entry for entry in sys.path if Path(entry) != Path(__file__).parents[1]]
+_GET = type(os.environ).__getitem__
 
 
-def _read(environ, name, read=type(os.environ).__getitem__):
+def _read(environ, name):
     READ.add(name)
-    return read(environ, name)
+    return _GET(environ, name)
 
 
 gc.disable()  # imports leave no garbage, only more and more objects to scan

@@ -85,7 +85,3 @@ def read_model_config(folder: Path, file_name: str = checkpoint.CONFIG_FILE) -> 
     with reporting():
         checkpoint.check_side_files(folder)
     return config
-
-
-def _rope(fields: dict[str, Any]) -> dict[str, Any]:
-    return check_fields(fields).rope

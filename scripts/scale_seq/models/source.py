@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import json
 import math
-import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,10 +14,9 @@ from safetensors import safe_open
 
 from scale_seq.errors import ToolError
 from scale_seq.models.hub import fetch
-from scale_seq.models.model_config import ModelConfig, _rope, read_json_object, read_model_config
-from scale_seq.models.tensors import _weight_files, check_tensors
+from scale_seq.models.model_config import ARCHITECTURE, check_fields, read_json_object
+from scale_seq.models.tensors import check_tensors, weight_files
 
-ARCHITECTURE = "Qwen3ScaleSeqForCausalLM"
 CONFIG = "config.json"
 HEAD = "lm_head.weight"
 _WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json")
@@ -68,12 +65,11 @@ def open_source(model: str, other_files: Iterable[str] = ()) -> Source:
                 f"There is no folder {model}, so it was taken for a Hub name. {error}"
             ) from None
     config = _read_config(folder)
-    checked = _check_config(folder, config)
+    checked = check_fields(config)
     if on_hub:
         fetch(model, [*_WEIGHT_FILES, *other_files], revision=folder.name)  # the config's commit
     check_tensors(folder, checked)
-    theta = (config.get("rope_parameters") or {}).get("rope_theta", 10_000.0)
-    return Source(folder, config, {"rope_theta": theta, **_rope(config)}, _list_tensors(folder))
+    return Source(folder, config, checked.rope, _list_tensors(weight_files(folder, checked)))
 
 
 def _read_config(folder: Path) -> dict[str, Any]:
@@ -100,18 +96,9 @@ def _read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
-def _check_config(folder: Path, config: dict[str, Any]) -> ModelConfig:
-    with tempfile.TemporaryDirectory() as scratch:
-        Path(scratch, CONFIG).write_text(json.dumps(config))
-        try:
-            return read_model_config(Path(scratch))
-        except ToolError as error:
-            raise ToolError(str(error).replace(scratch, str(folder))) from None
-
-
-def _list_tensors(folder: Path) -> dict[str, Stored]:
+def _list_tensors(files: list[Path]) -> dict[str, Stored]:
     tensors = {}
-    for file in _weight_files(folder):
+    for file in files:
         with _open(file) as reader:
             for name in reader.offset_keys():
                 entry = reader.get_slice(name)

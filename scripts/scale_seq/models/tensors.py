@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from scale_seq.models.model_config import ARCHITECTURE, ModelConfig, check_fields, read_json_object
+from scale_seq.models.model_config import ModelConfig
 from scale_seq.models.rules import NUMPY, checkpoint, reporting
 
 _ROWS_COMPARED = 256  # The lowest ids are common tokens, which any training moves.
@@ -32,8 +32,3 @@ def has_copied_tables(folder: Path, config: ModelConfig) -> bool:
             NUMPY.to_bfloat16(tensors[name][:num_rows]).tobytes() for name in config.table_shapes()
         }
     return len(samples) < config.num_streams
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    fields = {"scale_seq_times": 0, **read_json_object(folder / checkpoint.CONFIG_FILE)}
-    return weight_files(folder, check_fields(fields | {"architectures": [ARCHITECTURE]}))
