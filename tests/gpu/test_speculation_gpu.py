@@ -57,6 +57,11 @@ QUANTISED = drafted(
 )
 
 
+@pytest.fixture(scope="module", autouse=True)
+def release():
+    speculation.skip_where_refused()
+
+
 @serving(*EACH_DRAFT)
 def test_every_accepted_length(served):
     server, reference = served

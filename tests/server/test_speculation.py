@@ -6,13 +6,15 @@ import random
 import re
 
 import pytest
+from safetensors.torch import load_file
 
-from support import drafts, scenarios, speculation
+from support import drafts, parallel, scenarios, speculation
 from support.drafts import WORDS
 from support.parity import FLOAT32, assert_close
 from support.reference import Reference
 from support.server import ADMIN, Server
 from support.speculation import accepted, assert_greedy, prompt_of_words
+from support.trainer import Trainer, assert_accepted
 
 CONTEXT = 256
 TAPS = {
@@ -25,7 +27,7 @@ SETUPS = {
     "standalone": ("STANDALONE", 4, 2, {}, ""),
     "eagle3": ("EAGLE3", 2, 3, TAPS, "--page-size 16"),
     "standalone-tp2": ("STANDALONE", 3, 2, {}, "--tp-size 2 --speculative-num-steps 1"),
-    "eagle3-tp2": ("EAGLE3", 2, 8, {}, "--tp-size 2 --disable-overlap-schedule"),
+    "eagle3-tp2": ("EAGLE3", 2, 4, {}, "--tp-size 2 --disable-overlap-schedule"),
 }
 QUICK, SPLIT = ("ngram", "standalone", "eagle3"), ("standalone-tp2", "eagle3-tp2")
 
@@ -41,12 +43,14 @@ def start(name, folder):
     flags += f" {drafts.prepare(algorithm, folder / 'draft', **draft)} --random-seed 0"
     flags += f" --chunked-prefill-size 32 --context-length {CONTEXT} {scenarios.SMALL_POOL} 384"
     flags += " --decode-log-interval 1"
-    return Server(model, folder, flags, env=speculation.ENV | ADMIN)
+    ranks = parallel.cpu_ranks(2) if name in SPLIT else {}
+    return Server(model, folder, flags, env=speculation.ENV | ADMIN | ranks)
 
 
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     """Each starts when it is first asked for, and stays."""
+    speculation.skip_where_refused()
     with contextlib.ExitStack() as running:
         yield functools.cache(
             lambda name: running.enter_context(start(name, tmp_path_factory.mktemp(name)))
@@ -165,13 +169,15 @@ def test_metrics_count_tokens(served):
 @serving("standalone")
 def test_an_update_changes_the_target_alone(served, tmp_path):
     server, reference = served
-    config = drafts.checkpoints.make_config(
-        reference.streams, num_hidden_layers=reference.model.config.num_hidden_layers
-    )
-    newer = drafts.write_qwen3(tmp_path / "newer", config, seed=5)
-    for folder in (newer, server.model):
-        response = server.post("/update_weights_from_disk", {"model_path": str(folder)})
-        assert response.ok, response.text
-        completion = server.generate(prompt_of_words(random.Random(0), 9), 12)
-        assert_greedy(Reference(folder), [completion], FLOAT32)
+    trainer = Trainer(server, tmp_path, FLOAT32)
+    newer = drafts.write_qwen3(tmp_path / "newer", trainer.config, seed=5)
+
+    def assert_serves(reference):
+        assert_greedy(reference, [server.generate([WORDS[0]] * 9, 12, score_from=-1)], FLOAT32)
+
+    assert_serves(reference)
+    assert_accepted(trainer.from_path(newer))
+    assert_serves(Reference(newer))
+    assert_accepted(trainer.from_tensors(load_file(server.model / "model.safetensors")))
+    assert_serves(reference)
     assert speculation.share_as_the_reference_drafts(server, reference) == 1

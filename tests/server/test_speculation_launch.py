@@ -6,7 +6,9 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from support import drafts
+from benchmarks import shapes, specs
+from benchmarks import speculation as benchmark
+from support import drafts, speculation
 from support.checkpoints import write_checkpoint
 from support.launching import H100_MB, resolve
 
@@ -15,6 +17,7 @@ NGRAM = "--speculative-algorithm NGRAM"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
+    speculation.skip_where_refused()
     return write_checkpoint(tmp_path_factory.mktemp("model"), 8, num_hidden_layers=4)
 
 
@@ -82,6 +85,32 @@ def test_a_draft_that_does_not_fit_is_refused(model, tmp_path, algorithm, differ
     line = refusal(model, drafts.prepare(algorithm, tmp_path, **differences))
     assert f"the draft {tmp_path} " in line
     assert words in line
+
+
+def test_another_release_names_those_that_speculate(model, monkeypatch):
+    from sglang.srt.scale_seq.speculation import flags
+
+    monkeypatch.setattr(flags, "_RELEASES", ("<0.1",))
+    with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
+        resolve(model, NGRAM)
+
+
+def test_the_benchmarks_servers_start_and_are_compared(model, tmp_path):
+    shape = shapes.write_8b_shape(tmp_path / "shape", 8)
+    servers = benchmark.list_servers(specs.parse_server("ours", 8), tmp_path)
+    for server in servers[::2]:
+        args = resolve(shape, f"--attention-backend fa3 {' '.join(server.flags)}", gpu_mb=H100_MB)
+        assert (args.speculative_algorithm or "plain") == server.name
+    values = {"plain": 5, "NGRAM-always": 6, "NGRAM": 4}
+    outcomes = [
+        {
+            "name": name,
+            "workloads": {w: {"status": "ok", "values": [v]} for w in ("pool", "step-1")},
+        }
+        for name, v in values.items()
+    ]
+    row = "| NGRAM | 0.80 (target 0.93) | 1.20 (target 1.20) | none (target 1.20) |"
+    assert row in benchmark.report({"servers": outcomes})
 
 
 def test_a_drafts_files(model, tmp_path):
