@@ -180,7 +180,7 @@ def test_bad_checkpoints_are_rejected(trainer):
     for response, cause in [
         (trainer.from_disk(incomplete), f"lacks {trainer.last_table}"),
         (trainer.from_disk(new | {table_name(STREAMS): new[table_name(0)] + 1}), "has no place"),
-        (trainer.from_path(cut_off.parent), "cut off or damaged"),
+        (trainer.from_path(cut_off.parent), "is cut off"),
         (trainer.from_path(trainer.folder), "Cannot find any model weights"),
         (trainer.from_path(other_rope), "rope_parameters is"),
         (trainer.from_path(trainer.save(new, rms_norm_eps=0.1)), "rms_norm_eps is 0.1"),
