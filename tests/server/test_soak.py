@@ -1,5 +1,6 @@
 """A short soak, and proof that the soak can fail. `make soak` runs a long one."""
 
+import contextlib
 import json
 import random
 import subprocess
@@ -52,22 +53,42 @@ def test_a_failure_names_wrong_answers_missing_events_and_the_seed(server):
         assert part in str(failure.value)
 
 
-def test_a_request_that_waits_for_its_grammar_is_aborted_plainly(server):
-    """The request and its abort reach the scheduler together, while it sleeps in a step."""
-    body = generate_body([1, 2], 4, rid="waits")
-    body["sampling_params"]["regex"] = "never seen before"
+@contextlib.contextmanager
+def slow_steps(server):
+    """What is sent during a step reaches the scheduler together, after it."""
     assert server.post("/slow_down", {"forward_sleep_time": 2}).ok
     with ThreadPoolExecutor(2) as pool:
-        pool.submit(server.generate, [3], 1)
-        time.sleep(0.5)
-        aborted = pool.submit(server.post, "/generate", body)
-        time.sleep(0.7)
-        assert server.post("/abort_request", {"rid": "waits"}).ok
+        yield pool
         assert server.post("/slow_down", {"forward_sleep_time": None}).ok
-    response = aborted.result()
+
+
+def send_and_abort(server, pool, body):
+    reply = pool.submit(server.post, "/generate", body)
+    time.sleep(0.7)
+    assert server.post("/abort_request", {"rid": body["rid"]}).ok
+    return reply
+
+
+def assert_aborted_without_output(response):
     assert response.ok, response.text
     assert response.json()["meta_info"]["finish_reason"]["type"] == "abort"
     assert (response.json()["text"], response.json()["output_ids"]) == ("", [])
+
+
+def test_a_request_that_waits_for_its_grammar_is_aborted_plainly(server):
+    body = generate_body([1, 2], 4, rid="waits")
+    body["sampling_params"]["regex"] = "never seen before"
+    with slow_steps(server) as pool:
+        pool.submit(server.generate, [3], 1)
+        time.sleep(0.5)
+        reply = send_and_abort(server, pool, body)
+    assert_aborted_without_output(reply.result())
+
+
+def test_a_zero_token_request_that_is_aborted_in_its_prefill_has_no_token(server):
+    with slow_steps(server) as pool:
+        reply = send_and_abort(server, pool, generate_body([1, 2], 0, rid="scores"))
+    assert_aborted_without_output(reply.result())
 
 
 def test_the_watchdog_ends_a_hang_and_names_what_was_in_flight(server):
