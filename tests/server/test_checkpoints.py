@@ -363,4 +363,4 @@ def test_a_model_file_that_fails_to_import_never_falls_back_to_transformers(tmp_
     env = {"PYTHONPATH": path, "HF_HOME": str(tmp_path / "hf")}
     env["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models().replace(",transformers,", ",")
     log = log_of_failed_start(model, tmp_path, "--trust-remote-code", env)
-    assert "ImportError: a name has moved" in log
+    assert "sglang.srt.models.qwen3_scale_seq: a name has moved" in log

@@ -92,7 +92,8 @@ def test_responses(server, talker):
 def test_vertex(server, talker):
     parameters = {"sampling_params": NATIVE["sampling_params"]}
     body = {"instances": [{"text": PROMPT}], "parameters": parameters}
-    (reply,) = answer(server, "/vertex_generate", body)["predictions"]
+    replies = answer(server, "/vertex_generate", body)  # older releases give the bare list
+    (reply,) = replies["predictions"] if isinstance(replies, dict) else replies
     assert reply["text"] == talker.greedy(PROMPT, 2)
 
 
