@@ -179,7 +179,8 @@ def test_a_hooked_generator_raises_at_its_first_item_and_is_closed(upstream):
 @pytest.mark.slow
 def test_each_tokenizer_worker_gets_the_hooks(model, tmp_path):
     """They are spawned, and sglang loads no plugin in them."""
-    with Server(model, tmp_path, "--tokenizer-worker-num 2", quick=False) as server:
+    patient = {"SGLANG_UVICORN_WORKER_HEALTHCHECK_TIMEOUT": "300"}  # a worker imports sglang anew
+    with Server(model, tmp_path, "--tokenizer-worker-num 2", env=patient, quick=False) as server:
         assert len(server.generate([1, 2, 3], 2).output) == 2
         for _ in range(20):
             response = server.post("/generate", {"input_ids": [1], "return_routed_experts": True})
