@@ -1,14 +1,18 @@
 """`sglang.Engine` in this process: generation, hidden states and weight updates."""
 
 import contextlib
+import pickle
 import random
 
 import pytest
+from fastapi import HTTPException
 
 from support.checkpoints import make_config, make_tensors, write_checkpoint
+from support.colocated import buckets, wrapped
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import CPU_ENGINE, LOOPBACK, Completion, generate_body, unused_models
+from support.trainer import flatten
 
 STREAMS, CHUNK = 4, 32
 
@@ -42,11 +46,22 @@ def prompts_of(*sizes):
     return [random_prompt(random.Random(size), size) for size in sizes]
 
 
+def send(engine, tensors, **options):
+    in_session = hasattr(engine, "begin_weight_update")
+    if in_session:
+        engine.begin_weight_update()
+    success, message = engine.update_weights_from_tensor(tensors, **options)
+    if in_session:
+        engine.end_weight_update()
+    assert success, message
+
+
 class TestGeneration:
     @pytest.fixture(scope="class")
     @classmethod
     def started(cls, tmp_path_factory):
-        with start(tmp_path_factory.mktemp("engine"), enable_return_hidden_states=True) as started:
+        options = {"enable_return_hidden_states": True, "enable_memory_saver": True}
+        with start(tmp_path_factory.mktemp("engine"), **options) as started:
             yield started
 
     def test_matches_the_reference(self, started):
@@ -73,13 +88,33 @@ class TestGeneration:
             (1, Reference(write_checkpoint(tmp_path, STREAMS, seed=1))),
             (0, old),
         ]:
-            tensors = make_tensors(make_config(STREAMS), seed)
-            in_session = hasattr(engine, "begin_weight_update")
-            if in_session:
-                engine.begin_weight_update()
-            success, message = engine.update_weights_from_tensor(list(tensors.items()))
-            if in_session:
-                engine.end_weight_update()
-            assert success, message
+            send(engine, list(make_tensors(make_config(STREAMS), seed).items()))
             answer = engine.generate(**generate_body(prompt, 4))
             assert_matches(reference, [Completion.parse(prompt, answer)], FLOAT32)
+
+    def test_the_steps_of_verl_and_slime(self, started, tmp_path):
+        engine, old = started
+        (prompt,) = prompts_of(20)
+
+        def assert_answers(reference):
+            answer = engine.generate(**generate_body(prompt, 4))
+            assert_matches(reference, [Completion.parse(prompt, answer)], FLOAT32)
+
+        engine.release_memory_occupation(["kv_cache", "weights"])
+        engine.resume_memory_occupation(["weights"])
+        for bucket in buckets(make_tensors(make_config(STREAMS), 1)):
+            send(engine, wrapped(bucket))
+        with pytest.raises(HTTPException, match="kv_cache is released"):
+            assert_answers(old)
+        engine.flush_cache()
+        engine.resume_memory_occupation(["kv_cache"])
+        assert_answers(Reference(write_checkpoint(tmp_path, STREAMS, seed=1)))
+
+        engine.flush_cache()
+        engine.release_memory_occupation()
+        engine.resume_memory_occupation(["weights"])
+        for bucket in map(flatten, buckets(make_tensors(make_config(STREAMS), 0))):
+            payload = {"flattened_tensor": bucket.flattened_tensor, "metadata": bucket.metadata}
+            send(engine, [pickle.dumps(payload)], load_format="flattened_bucket", flush_cache=False)
+        engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
+        assert_answers(old)

@@ -8,6 +8,7 @@ import pytest
 
 from support import loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
+from support.colocated import SAVER, Colocated
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server, free_port
@@ -47,8 +48,18 @@ class Split:
 
 
 class TestTensorParallel(Split):
-    layout = parallel.TP
+    layout = (*parallel.TP[:2], f"{parallel.TP[2]} {SAVER}")
     update_routes = ("from_disk", "from_tensors", "from_bucket", "from_group")
+
+    def test_a_trainer_shares_both_ranks(self, server, trainer):
+        trainer = Colocated(server, trainer.folder / "shared", FLOAT32)
+        old, name = trainer.start_from(1), table_name(1)
+        trainer.checked_slime_start(old)
+        trainer.assert_answers(old)
+        old[name][-1] += 1  # a row of the second rank
+        trainer.verl_step(old)
+        assert trainer.check("compare").json()["message"].endswith(f"the snapshot: {name}.")
+        trainer.assert_answers(old)
 
     def test_no_rank_updates_if_one_cannot(self, trainer):
         old, new = trainer.start_from(1), trainer.tensors(2)

@@ -46,7 +46,7 @@ ALLOWED_ON_GPU = [
 ]
 # A flag from each kind of refusal.
 ONLY_FOR_OTHER_MODELS = (
-    "--enable-lora --enable-mfu-metrics --enable-memory-saver --load-format pt --page-size 3 "
+    "--enable-lora --enable-mfu-metrics --enable-tf32-matmul --load-format pt --page-size 3 "
     "--kv-cache-dtype fp8_e4m3 --dtype float16 --chunked-prefill-size -1"
 )
 

@@ -277,7 +277,7 @@ engine = sglang.Engine(model_path=sys.argv[1], device="cpu", max_total_tokens=38
 attach = engine.tokenizer_manager.attach_hicache_storage
 for call in (
     lambda: engine.save_sharded_model(path=sys.argv[2], pattern=None, max_size=None),
-    engine.release_memory_occupation,
+    lambda: engine.release_memory_occupation(["kv"]),
     lambda: engine.loop.run_until_complete(attach(hicache_storage_backend="file")),
 ):
     try:
@@ -300,6 +300,6 @@ def test_the_engine_is_guarded_too(model, reference, tmp_path):
         timeout=420,
     )
     expected = f"next token {reference.distributions([1, 2, 3])[-1].argmax()}\n"
-    for words in ("save_sharded_model is not", "resuming memory is not", "storage back", expected):
+    for words in ("save_sharded_model is not", "'kv' is no tag", "storage back", expected):
         assert words in done.stdout, done.stdout + done.stderr
     assert not list(tmp_path.iterdir())

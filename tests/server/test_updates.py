@@ -238,7 +238,7 @@ def test_bad_announcements_of_a_broadcast_are_rejected(trainer):
     trainer.assert_serves(old)
 
 
-def test_checkpoint_engine_is_refused(trainer):
+def test_checkpoint_engine_needs_a_gpu(trainer):
     response = trainer.server.post("/update_weights_from_ipc", {"zmq_handles": {}})
     assert_rejected(response, "checkpoint engine")
     trainer.server.generate(PROMPT, 1)

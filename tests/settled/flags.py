@@ -32,7 +32,7 @@ disaggregation_decode_enable_offload_kvcache
 
 model_impl=transformers load_format=pt startup_weight_load_mode=overlap weight_cache_mode=client
 custom_weight_loader=loaders.mine modelexpress_config={} cpu_offload_gb=1 offload_group_size=2
-remote_instance_weight_loader_start_seed_via_transfer_engine enable_memory_saver
+remote_instance_weight_loader_start_seed_via_transfer_engine
 checkpoint_prepare_on_startup smg_grpc_mode
 
 forward_hooks=[{}] msprobe_dump_config=probe.json debug_tensor_dump_output_folder=dumps
@@ -94,6 +94,9 @@ TESTED = {
         cuda_graph_bs_prefill cuda_graph_max_bs_decode cuda_graph_max_bs_prefill disable_cuda_graph
         disable_decode_cuda_graph disable_prefill_cuda_graph
     """,
+    "gpu/test_rollout_gpu.py::test_a_release_frees_the_card": (
+        "enable_memory_saver enable_weights_cpu_backup"
+    ),
     "gpu/test_deterministic.py::test_bit_identical": "enable_deterministic_inference",
     "gpu/test_fp8.py::test_matches_the_quantised_reference_and_not_a_swap": (
         "quantization kv_cache_dtype"

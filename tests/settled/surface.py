@@ -2,11 +2,8 @@
 
 # A body that the route would accept on another model, and a word of our answer.
 REFUSED_ROUTES = {
-    "/release_memory_occupation": ({}, "stop the server"),
-    "/resume_memory_occupation": ({}, "stop the server"),
     "/checkpoint/prepare": ({}, "stop the server"),
     "/checkpoint/restore": ({}, "stop the server"),
-    "/weights_checker": ({"action": "reset_tensors"}, "/get_weights_by_name"),
     "/start_expert_distribution_record": ({}, "no experts"),
     "/stop_expert_distribution_record": ({}, "no experts"),
     "/dump_expert_distribution_record": ({}, "no experts"),
@@ -54,7 +51,10 @@ TESTED_ROUTES = {
         /init_weights_update_group /destroy_weights_update_group /begin_weight_update
         /end_weight_update
     """,
-    "server/test_updates.py::test_checkpoint_engine_is_refused": "/update_weights_from_ipc",
+    "server/test_rollout.py::test_the_steps_of_verl_and_slime": (
+        "/release_memory_occupation /resume_memory_occupation /weights_checker"
+    ),
+    "gpu/test_rollout_gpu.py::test_the_checkpoint_engine": "/update_weights_from_ipc",
 }
 
 OTHER_ROUTES = {
