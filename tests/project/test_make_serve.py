@@ -43,7 +43,7 @@ def client(log):
         yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
     finally:
         with suppress(ProcessLookupError):
-            os.killpg(make.pid, signal.SIGINT)
+            os.killpg(make.pid, signal.SIGTERM)  # a background job ignores SIGINT
         make.wait()
 
 
