@@ -112,6 +112,7 @@ def test_upgrade_under_the_users_later_commits(repository, older_patches, series
 
 
 @pytest.mark.parametrize("depth", [[], ["--depth=1"]], ids=["whole", "shallow"])
+@pytest.mark.slow
 def test_clone_of_our_commits(tmp_path, repository, older_patches, series, hooked_file, depth):
     append(repository / "python/sglang" / hooked_file, BEFORE)
     commit_all(repository, "theirs")
@@ -132,6 +133,7 @@ def test_clone_of_our_commits(tmp_path, repository, older_patches, series, hooke
         assert depth or head(clone) == base
 
 
+@pytest.mark.slow
 def test_pull_outdates_the_receipt(tmp_path, repository, older_patches):
     stock = snapshot(repository)
     run("apply", "--commit", repository, "--patches", older_patches)

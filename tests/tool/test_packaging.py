@@ -59,9 +59,9 @@ def test_installed_command_carries_the_stack(tmp_path, sources, package, series,
     assert "sglang is not installed" in run(command, "apply", cwd=tmp_path, code=2)
     output = run(command, "apply", cwd=tmp_path, VIRTUAL_ENV=tmp_path / "my env")
     assert f"Applied stack {series.digest}" in output and str(package) in output
-    assert "`demo` extra" in run(command, "demo-model", "demo", cwd=tmp_path, code=2)
-    for arguments in (["expand", "a", "b", "--streams", "2"], ["verify", "a"]):
-        assert "`models` extra" in run(command, *arguments, cwd=tmp_path, code=2)
+    expanded = run(command, "expand", "a", "b", "--streams", "2", cwd=tmp_path, code=2)
+    assert "There is no folder a" in expanded  # it needs no extra
+    assert "`models` extra" in run(command, "verify", "a", cwd=tmp_path, code=2)
 
 
 def test_apply_expand_launch_and_verify(tmp_path, sources):
