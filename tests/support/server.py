@@ -92,7 +92,7 @@ class Server:
         quick = quick and device == "cpu"
         is_warm = quick and not network and "PYTEST_CURRENT_TEST" in os.environ
         if is_warm:
-            WarmProcess.prepare(environment)
+            environment = WarmProcess.prepare(environment)
         if "--dp-size" not in flags:
             environment |= meeting_in(work_dir / f"rendezvous-{self.port}")
         program = QUICK_LAUNCH if quick else ["-m", "sglang.launch_server"]

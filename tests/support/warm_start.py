@@ -19,7 +19,10 @@ class WarmProcess(LoggedProcess):
 
     @classmethod
     def prepare(cls, environment):
-        """Start the fork server, the first time."""
+        """Start the fork server, the first time, and return the variables that it got.
+
+        Those are what a server should get too: using sglang in this process sets many more.
+        """
         if cls.common is None:
             cls.common = {"PYTHONUNBUFFERED": "1", **environment}
             path = filter(None, [environment.get("PYTHONPATH"), str(Path(__file__).parents[1])])
@@ -27,6 +30,7 @@ class WarmProcess(LoggedProcess):
             multiprocessing.set_forkserver_preload(["support.warm_imports"])
             with mock.patch.dict(os.environ, variables, clear=True):
                 multiprocessing.forkserver.ensure_running()
+        return dict(cls.common)
 
     def _start(self, command, environment, output, dies_with_thread):
         atexit.register(self.kill)  # or multiprocessing would wait for it
@@ -65,7 +69,7 @@ def _serve(command, environment, log, common):
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
-    changed = {name for name, _ in common.items() ^ environment.items()} - {"PYTEST_CURRENT_TEST"}
+    changed = {name for name, _ in common.items() ^ environment.items()}
     if any(name in warm_imports.READ or not name.startswith("SGLANG_") for name in changed):
         os.execve(command[0], command, environment)  # the imports might have gone otherwise
     for name in changed:
