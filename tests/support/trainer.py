@@ -24,7 +24,7 @@ class Trainer:
     def __init__(self, server, folder, tolerance):
         self.server, self.folder, self.tolerance = server, folder, tolerance
         self.config = json.loads((server.model / "config.json").read_text())
-        self.last_table = table_name(self.config["scale_seq_times"])
+        self.last_table = table_name(self.config.get("scale_seq_times", 0))
         self.num_ranks = server.info["tp_size"] * server.info["pp_size"]
         self.num_saved = 0
         self.group = None

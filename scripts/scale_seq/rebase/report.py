@@ -150,8 +150,14 @@ def _findings_as_markdown(check: Check) -> list[str]:
 
 def _check_fields(check: Check) -> dict[str, Any]:
     names = [
-        {"name": f.name, "result": _label(f), "change": f.change}
-        | {"path": f.path, "line": f.line, "use": f.use.value}
+        {
+            "name": f.name,
+            "result": _label(f),
+            "change": f.change,
+            "path": f.path,
+            "line": f.line,
+            "use": f.use.value,
+        }
         for f in check.findings
     ]
     hooks = [asdict(hook) | {"result": _hook_label(hook)} for hook in check.hooks]
