@@ -46,7 +46,7 @@ def main(source: str, chats: Path, dest: Path, steps: int) -> None:
     base = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True, dtype=torch.float32)
     tables = [f"scale_seq_embed_tokens_list.{i}" for i in range(base.config.scale_seq_times)]
     lora = LoraConfig(task_type="CAUSAL_LM", target_modules=LORA_MODULES, modules_to_save=tables)
-    model = get_peft_model(base, lora)
+    model: Any = get_peft_model(base, lora)
     arguments = TrainingArguments(
         str(dest),
         max_steps=steps,

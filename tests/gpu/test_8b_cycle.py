@@ -1,4 +1,4 @@
-"""A trainer's cycle on the 8B shape takes no longer than stock Qwen3's, for each byte of weights."""
+"""A trainer's cycle on the 8B shape keeps up with stock Qwen3's, for each byte of weights."""
 
 import statistics
 import time

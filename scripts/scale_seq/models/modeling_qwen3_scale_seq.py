@@ -52,8 +52,8 @@ class _RowCache:
     ) -> tuple[torch.Tensor, ...]:
         """[batch, heads, rows, head_dim] in and out; [batch, heads, tokens, n * head_dim] kept."""
         batch, heads, _, head_dim = keys.shape
-        wide = (x.reshape(batch, heads, -1, self.num_streams * head_dim) for x in (keys, values))
-        kept = self.cache.update(*wide, layer_idx)
+        wide = (batch, heads, -1, self.num_streams * head_dim)
+        kept = self.cache.update(keys.reshape(wide), values.reshape(wide), layer_idx)
         return tuple(x.reshape(batch, heads, -1, head_dim) for x in kept)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
@@ -91,7 +91,7 @@ class Qwen3ScaleSeqPreTrainedModel(Qwen3PreTrainedModel):
     ) -> nn.Embedding:
         """Resize every table, and return the first."""
         first = super().resize_token_embeddings(new_num_tokens, pad_to_multiple_of, mean_resizing)
-        tables = self.base_model.scale_seq_embed_tokens_list
+        tables: Any = self.base_model.scale_seq_embed_tokens_list
         for index, table in enumerate(tables):
             tables[index] = self._get_resized_embeddings(
                 table, self.config.vocab_size, mean_resizing=mean_resizing
@@ -100,10 +100,10 @@ class Qwen3ScaleSeqPreTrainedModel(Qwen3PreTrainedModel):
 
 
 class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
-    _auto_class = "AutoModel"
+    _auto_class: Any = "AutoModel"
 
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
-        if set(config.layer_types) != {"full_attention"}:
+        if set(config.layer_types or ()) != {"full_attention"}:
             raise ValueError("Hidden Decoding has no sliding window; set use_sliding_window false.")
         super().__init__(config)
         self.num_streams = config.scale_seq_times + 1
@@ -183,7 +183,7 @@ class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
 class Qwen3ScaleSeqForCausalLM(Qwen3ScaleSeqPreTrainedModel, Qwen3ForCausalLM):
     """Qwen3's own head, loss and `generate`, since the body gives one state a token."""
 
-    _auto_class = "AutoModelForCausalLM"
+    _auto_class: Any = "AutoModelForCausalLM"
 
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
         Qwen3PreTrainedModel.__init__(self, config)  # Qwen3ForCausalLM's would build a plain body
