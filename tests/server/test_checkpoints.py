@@ -312,7 +312,8 @@ def log_of_failed_start(model, folder, flags="", env=None):
     return server.log
 
 
-@pytest.mark.parametrize("flags", ["", pytest.param("--trust-remote-code", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("flags", ["", "--trust-remote-code"])
 def test_a_hub_name_is_served_from_the_cache(tmp_path, usual, flags):
     save_as_hub_cache(tmp_path / "hub")
     env = {"HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path / "hub"), "HF_HUB_OFFLINE": "1"}

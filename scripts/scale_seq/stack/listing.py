@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
@@ -23,7 +24,7 @@ class Line:
     specifiers: str = ""  # Empty for every release.
 
     def covers(self, version: str) -> bool:
-        return bool(self.name and selected(self.specifiers, [version]))
+        return bool(self.name) and _covers(self.specifiers, version)
 
     def changed_to(self, name: str, specifiers: str) -> Line:
         if (name, specifiers) == (self.name, self.specifiers):
@@ -55,6 +56,11 @@ def is_range(specifiers: str) -> bool:
     except InvalidSpecifier:
         return False
     return True
+
+
+@cache
+def _covers(specifiers: str, version: str) -> bool:
+    return bool(selected(specifiers, [version]))
 
 
 def selected(specifiers: str, versions: Iterable[str]) -> set[str]:
