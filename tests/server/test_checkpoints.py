@@ -27,7 +27,7 @@ from support.folders import (
 from support.loading import load, single_rank
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
-from support.server import START_SECONDS, Server, unused_models
+from support.server import ADMIN, START_SECONDS, Server, unused_models
 
 INDEX = "model.safetensors.index.json"
 PLAIN_QWEN3 = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
@@ -328,7 +328,7 @@ def test_an_override_holds_for_a_real_server_and_its_updates(tmp_path):
     (model / "config.json").write_bytes((model / "config.json").read_text().encode("utf-16"))
     save_file(other, model / "model.old.safetensors")
     override = json.dumps({"rope_scaling": YARN}, separators=(",", ":"))
-    with Server(model, tmp_path, f"--json-model-override-args {override}") as server:
+    with Server(model, tmp_path, f"--json-model-override-args {override}", env=ADMIN) as server:
 
         def update(folder):
             return server.post("/update_weights_from_disk", {"model_path": str(folder)}).json()
