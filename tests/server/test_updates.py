@@ -240,7 +240,7 @@ def test_bad_announcements_of_a_broadcast_are_rejected(trainer):
 
 def test_checkpoint_engine_needs_a_gpu(trainer):
     response = trainer.server.post("/update_weights_from_ipc", {"zmq_handles": {}})
-    assert_rejected(response, "checkpoint engine")
+    assert response.status_code == 400 and "checkpoint engine" in response.json()["message"]
     trainer.server.generate(PROMPT, 1)
 
 

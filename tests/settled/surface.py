@@ -139,6 +139,7 @@ OTHER_FIELDS = {
     """,
     "identity, routing and logs": """
         rid session_id conversation_id extra_key cache_salt priority routing_key routed_dp_rank
+        data_parallel_rank
         disagg_prefill_dp_rank bootstrap_host bootstrap_port bootstrap_room bootstrap_pair_key
         decode_tp_size http_worker_ipc log_metrics no_logs custom_labels external_trace_header
         received_time
