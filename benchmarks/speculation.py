@@ -99,7 +99,9 @@ def measure(plan: Plan) -> Run:
         raise UsageError("--speculation starts its own servers: give at most one, and no URL")
     with tempfile.TemporaryDirectory(prefix="drafts-") as folder:
         servers = list_servers(plan.servers[0], Path(folder))
-        return run_plan(replace(plan, servers=servers, workloads=list(_WORKLOADS)))
+        profiled = [spec.name for spec in servers if plan.profiled and spec.name.endswith(_ALWAYS)]
+        workloads = list(_WORKLOADS)
+        return run_plan(replace(plan, servers=servers, workloads=workloads, profiled=profiled))
 
 
 def report(run: Run) -> str:

@@ -22,8 +22,7 @@ class Drafted(Setup):
     quantise: object = None
 
     def start(self, folder):
-        layers = 8 if self.algorithm == "EAGLE3" else 2
-        model = drafts.write_target(folder / "model", self.streams, num_hidden_layers=layers)
+        model = drafts.write_target_for(self.algorithm, folder / "model", self.streams)
         flags = f"{GPU_FLAGS} {scenarios.SMALL_POOL} 1024 --page-size 16 --random-seed 0"
         flags += f" {drafts.prepare(self.algorithm, folder / 'draft')} {self.flags}"
         env = speculation.ENV | {"SGLANG_SCALE_SEQ_CASCADE": "on"} | self.env

@@ -131,6 +131,15 @@ def test_three_gpu_rounds_reach_every_backend_and_keep_the_given_flags(seed):
         assert "--enable-hierarchical-cache" not in flags
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_three_rounds_of_speculation_reach_every_draft_and_no_refused_flag(seed):
+    plans = [draw_plan(seed, number, "cuda", speculation=True) for number in (1, 2, 3)]
+    assert {plan.draft for plan in plans} == {"NGRAM", "STANDALONE", "EAGLE3"}
+    plans.append(draw_plan(seed, 1, "cuda", None, ["--speculative-algorithm", "ngram"]))
+    assert plans[-1].draft == "NGRAM"
+    assert not any("flashinfer" in plan.flags or "--enable-" in plan.flags for plan in plans)
+
+
 @pytest.mark.slow
 def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # so that servers start as under `make soak`

@@ -9,6 +9,7 @@ import pytest
 from safetensors.torch import load_file
 
 from support import drafts, parallel, scenarios, speculation
+from support.checkpoints import SHAPE, write_files
 from support.drafts import WORDS
 from support.parity import FLOAT32, assert_close
 from support.reference import Reference
@@ -181,3 +182,20 @@ def test_an_update_changes_the_target_alone(served, tmp_path):
     assert_accepted(trainer.from_tensors(load_file(server.model / "model.safetensors")))
     assert_serves(reference)
     assert speculation.share_as_the_reference_drafts(server, reference) == 1
+
+
+def test_a_draft_stands_aside_and_then_reads_what_it_missed(tmp_path):
+    """The draft is the model's twin, so a step accepts a whole chain unless it decodes plainly."""
+    speculation.skip_where_refused()
+    model, rng = drafts.write_target(tmp_path / "model", 1), random.Random(0)
+    tensors = load_file(model / "model.safetensors")
+    twin = write_files(tmp_path / "twin", SHAPE | drafts.PLAIN, tensors)
+    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {twin}"
+    unforeseen = {"max_new_tokens": 40, "temperature": 0, "logit_bias": {"7": 100}}
+    with Server(model, tmp_path, flags) as server:
+        before = server.generate(prompt_of_words(rng, 9), 41)
+        server.generate(prompt_of_words(rng, 9), None, sampling_params=unforeseen)
+        after = server.generate(prompt_of_words(rng, 9), 220)
+    assert set(accepted([before])) == {3}
+    assert set(accepted([after])) == {0, 3} and accepted([after])[0] > 100
+    assert_greedy(Reference(model), [before, after], FLOAT32)

@@ -17,6 +17,7 @@ from support.reference import Reference
 
 WORDS = [64, 65, 66, 67]  # a, b, c and d
 DRAFT_VOCAB = list(range(40, 100))
+PLAIN = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
 
 
 def _keep_words(head, rows):
@@ -26,19 +27,27 @@ def _keep_words(head, rows):
     head[rows] = torch.stack([first, -first, second, -second])
 
 
-def write_qwen3(folder, config, seed):
+def make_tensors(config, seed):
     tensors = checkpoints.make_tensors(config, seed)
     _keep_words(tensors["lm_head.weight"], WORDS)
-    return checkpoints.write_files(folder, config, tensors)
+    return tensors
+
+
+def write_qwen3(folder, config, seed):
+    return checkpoints.write_files(folder, config, make_tensors(config, seed))
 
 
 def write_target(folder, streams, **overrides):
     return write_qwen3(folder, checkpoints.make_config(streams, **overrides), seed=0)
 
 
+def write_target_for(algorithm, folder, streams):
+    """EAGLE3 reads three distinct layers only in a model of eight."""
+    return write_target(folder, streams, num_hidden_layers=8 if algorithm == "EAGLE3" else 2)
+
+
 def write_standalone(folder, **overrides):
-    plain = {"architectures": ["Qwen3ForCausalLM"], "model_type": "qwen3"}
-    return write_qwen3(folder, checkpoints.SHAPE | plain | overrides, seed=1)
+    return write_qwen3(folder, checkpoints.SHAPE | PLAIN | overrides, seed=1)
 
 
 def write_eagle3(folder, **overrides):

@@ -89,8 +89,10 @@ class Server:
         if device == "cpu":
             environment |= CPU_ENGINE
             usual += " --device cpu --max-total-tokens 4096"
-        quick = quick and device == "cpu"
-        is_warm = quick and not network and "PYTEST_CURRENT_TEST" in os.environ
+        elif re.search("--enable-memory-saver|--[tpd]p-size|--base-gpu-id", flags):
+            quick = False  # a fork preloads no library, and knows only the first card
+        in_pytest = "PYTEST_CURRENT_TEST" in os.environ
+        is_warm = quick and not network and in_pytest and WarmProcess.serves(device)
         if is_warm:
             environment = WarmProcess.prepare(environment)
         if "--dp-size" not in flags:

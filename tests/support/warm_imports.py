@@ -1,11 +1,11 @@
 """What the fork server of `warm_start.py` imports, and the variables that it read meanwhile."""
 
-import gc
-import importlib
 import os
 import sys
 from pathlib import Path
 from unittest import mock
+
+from support import quick_launch
 
 READ = set()
 # The folders of tests/ would shadow packages, such as `kernels`.
@@ -18,9 +18,6 @@ def _read(environ, name):
     return _GET(environ, name)
 
 
-gc.disable()  # imports leave no garbage, only more and more objects to scan
 with mock.patch.object(type(os.environ), "__getitem__", _read):
-    for module in ("entrypoints.http_server", "models.qwen3", "models.llama"):
-        importlib.import_module(f"sglang.srt.{module}")
-gc.freeze()
-gc.enable()
+    quick_launch.import_sglang()
+CAN_FORK = quick_launch.can_fork()

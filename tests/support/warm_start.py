@@ -1,10 +1,9 @@
-"""CPU servers forked from one process that has imported sglang, which is most of a start."""
+"""Servers forked from one process that has imported sglang, which is most of a start."""
 
 import atexit
 import multiprocessing
 import multiprocessing.forkserver
 import os
-import runpy
 import sys
 import time
 from contextlib import suppress
@@ -16,6 +15,13 @@ from devtools.launch.process import LoggedProcess
 
 class WarmProcess(LoggedProcess):
     common = None  # the variables with which sglang was imported
+    device = None  # for which it was imported
+
+    @classmethod
+    def serves(cls, device):
+        """There is one fork server, for the first device that a test asks for."""
+        cls.device = cls.device or device
+        return cls.device == device
 
     @classmethod
     def prepare(cls, environment):
@@ -63,20 +69,19 @@ class _Forked:
 
 
 def _serve(command, environment, log, common):
-    from support import warm_imports
+    from support import quick_launch, warm_imports
 
     os.setsid()
     output = os.open(log, os.O_WRONLY | os.O_APPEND)
     for stream in (1, 2):
         os.dup2(output, stream)
     changed = {name for name, _ in common.items() ^ environment.items()}
-    if any(name in warm_imports.READ or not name.startswith("SGLANG_") for name in changed):
+    differs = any(name in warm_imports.READ or not name.startswith("SGLANG_") for name in changed)
+    if differs or not warm_imports.CAN_FORK:
         os.execve(command[0], command, environment)  # the imports might have gone otherwise
     for name in changed:
         os.environ.pop(name, None)
     os.environ.update({name: environment[name] for name in changed & environment.keys()})
     sys.path[:] = warm_imports.PATH
     sys.argv[1:] = command[command.index("--model-path") :]
-    multiprocessing.set_start_method("fork", force=True)
-    multiprocessing.set_start_method = lambda *_, **__: None  # sglang forces "spawn"
-    runpy.run_module("sglang.launch_server", run_name="__main__")
+    quick_launch.serve()

@@ -6,6 +6,7 @@ import math
 import time
 from dataclasses import dataclass, field
 
+from support import checkpoints, drafts
 from support.soak.report import Fault
 from support.trainer import Trainer
 
@@ -44,7 +45,8 @@ class Controls:
     def __init__(self, client, folder, report):
         self.client, self.events = client, report.events
         self.trainer = Trainer(client.server, folder, tolerance=None)
-        self.tensors = [self.trainer.tensors(seed) for seed in (0, 1)]
+        maker = drafts if client.server.info["speculative_algorithm"] else checkpoints
+        self.tensors = [maker.make_tensors(self.trainer.config, seed) for seed in (0, 1)]
         self.folders = [client.server.model, self.trainer.save(self.tensors[1])]
         self.switches = []  # the span of each update that changed the checkpoint
         self.aborts = []  # the spans in which every request may be aborted

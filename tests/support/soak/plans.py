@@ -62,6 +62,13 @@ DECKS = {
         **_COMMON,
     },
 }
+SPECULATION = {
+    "--speculative-algorithm": ["NGRAM", "STANDALONE", "EAGLE3"],
+    "--speculative-num-draft-tokens": [2, 4, 4, 6],
+    "SGLANG_SCALE_SEQ_SPECULATE": ["always", "auto"],
+}
+_NOT_WITH_SPECULATION = """--enable-mixed-chunk --enable-return-hidden-states
+--enable-streaming-session --enable-hierarchical-cache"""
 LARGE_PASS_ROWS = 256
 
 
@@ -77,17 +84,26 @@ class Plan:
     command: str = ""  # that repeats it
     deadline: float = math.inf  # by `time.time`
 
+    @property
+    def draft(self):
+        """The algorithm of speculation, if any."""
+        return _read(self.flags.split()).speculative_algorithm
+
     def __str__(self):
         switches = [f"{k}={v}" for k, v in self.env.items() if k.startswith("SGLANG_SCALE_SEQ")]
         return f"Round {self.number}: n={self.streams} {' '.join([*switches, self.flags])}"
 
 
-def draw_plan(seed, number, device, streams=None, fixed_flags=()):
+def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=False):
     """The server of the round `number`, from 1. What is drawn gives way to what is fixed."""
     fixed_flags = " ".join(fixed_flags).split()
     fixed = _read(fixed_flags)
     decks = dict(DECKS[device])
-    if device == "cuda" and (fixed.kv_cache_dtype or fixed.enable_deterministic_inference):
+    if speculation := speculation or fixed.speculative_algorithm:
+        decks |= SPECULATION | {name: [False] for name in _NOT_WITH_SPECULATION.split()}
+    if device == "cuda" and (
+        speculation or fixed.kv_cache_dtype or fixed.enable_deterministic_inference
+    ):
         decks["--attention-backend"] = ["fa3", "triton"]
     drawn = {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in decks.items()}
     drawn_streams = drawn.pop("streams")
@@ -132,4 +148,5 @@ def _read(flags):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--enable-deterministic-inference", action="store_true")
     parser.add_argument("--kv-cache-dtype")
+    parser.add_argument("--speculative-algorithm", type=str.upper)
     return parser.parse_known_args(flags)[0]

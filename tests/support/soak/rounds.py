@@ -13,6 +13,7 @@ from pathlib import Path
 
 import torch
 
+from support import drafts
 from support.checkpoints import write_checkpoint
 from support.server import Server
 from support.soak.client import JOURNAL
@@ -82,6 +83,14 @@ def _run_round(plan, folder, sender):
     sender.send(report)
 
 
+def _write_models(plan, folder):
+    """The checkpoint, and the flags with those that name its draft."""
+    if not plan.draft:
+        return write_checkpoint(folder / "model", plan.streams), plan.flags
+    model = drafts.write_target_for(plan.draft, folder / "model", plan.streams)
+    return model, f"{drafts.prepare(plan.draft, folder / 'draft')} {plan.flags}"
+
+
 def _soak(plan, folder, report):
     def overrun():
         with server.log_file.open("a") as log:  # whose end a fault shows
@@ -89,8 +98,8 @@ def _soak(plan, folder, report):
         server.stop()
 
     with tempfile.TemporaryDirectory() as scratch:
-        model = write_checkpoint(Path(scratch) / "model", plan.streams)
-        server = Server(model, folder, plan.flags, device=plan.device, env=plan.env)
+        model, flags = _write_models(plan, Path(scratch))
+        server = Server(model, folder, flags, device=plan.device, env=plan.env)
         seconds = min(plan.deadline + GRACE_SECONDS - time.time(), threading.TIMEOUT_MAX)
         timer = threading.Timer(seconds, overrun)
         timer.start()

@@ -16,7 +16,7 @@ from support.soak.judge import Judge
 from support.soak.plans import LARGE_PASS_ROWS
 from support.soak.report import Fault, Report
 from support.soak.traffic import RIDER_TOKENS, Traffic
-from support.soak.users import Users
+from support.soak.users import DRAFTED, WHOLE_CHAINS, Users
 from support.soak.watchdog import STALL_SECONDS, watch
 
 CONCURRENCY = {"cpu": 24, "cuda": 48}
@@ -79,6 +79,8 @@ class _Run:
             "turns of streaming sessions": info["enable_streaming_session"],
             LARGE_PASSES: self._is_large(1, largest),
             RIDERS: self.traffic.has_riders,
+            DRAFTED: info["speculative_algorithm"],
+            WHOLE_CHAINS: info["speculative_algorithm"],
         }
         return [name for name, holds in possible.items() if holds]
 

@@ -11,6 +11,7 @@ from support.soak.turns import batch_body
 
 # Each holds its slots between turns, and two of them leave room for any other but the longest.
 _STREAMING_SESSIONS = 2
+DRAFTED, WHOLE_CHAINS = "accepted drafted tokens", "chains accepted whole"
 
 
 class Users:
@@ -153,6 +154,7 @@ class Users:
         if answer.finish == "abort":
             return self._count_abort(turn, answer.exchange)
         num_cached = meta.get("cached_tokens", 0)
+        accepted = meta.get("spec_correct_drafts_histogram") or []
         happened = {
             "finished": True,
             "streamed": turn.streams,
@@ -167,6 +169,8 @@ class Users:
             "grammars": bool(turn.grammar and answer.output),
             "sampled": turn.sampled,
             "top log-probabilities": bool(answer.ranks),
+            DRAFTED: sum(length * count for length, count in enumerate(accepted)),
+            WHOLE_CHAINS: sum(accepted[self.info["speculative_num_steps"] :]),
         }
         self.events.update({name: int(count) for name, count in happened.items()})
 
