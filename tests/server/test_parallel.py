@@ -9,6 +9,7 @@ import pytest
 from support import loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
 from support.colocated import SAVER, Colocated
+from support.nodes import TwoNodes
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server, free_port
@@ -25,7 +26,7 @@ def server(request, tmp_path_factory):
     model = write_checkpoint(folder / "model", streams, **differences)
     flags += f" --chunked-prefill-size 32 {scenarios.SMALL_POOL} 384"
     env = parallel.cpu_ranks(tp_size=2 if "--tp-size" in flags else 1, num_ranks=2)
-    with Server(model, folder, flags, env=env | ADMIN) as server:
+    with getattr(request.cls, "launch", Server)(model, folder, flags, env=env | ADMIN) as server:
         yield server
 
 
@@ -70,7 +71,9 @@ class TestTensorParallel(Split):
 
 
 class TestMoreRanksThanKvHeads(Split):
-    layout = parallel.TP_ONE_KV_HEAD
+    """On two nodes, as the GPU tests run where there is one card."""
+
+    layout, launch = parallel.TP_ONE_KV_HEAD, TwoNodes
     update_routes = ("from_disk", "from_tensors")
 
 

@@ -26,6 +26,7 @@ class Setup:
     flags: str = ""
     env: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
+    num_ranks = 1
 
     def start(self, folder):
         model = write_checkpoint(folder / "model", self.streams, **self.config)
@@ -55,7 +56,7 @@ class Fleet:
         self.capacity = min(capacity, 2 * len(os.sched_getaffinity(0)))
 
     def start_ahead(self):
-        while self.waiting and len(self.running) < self.capacity:
+        while self.waiting and sum(setup.num_ranks for setup in self.running) < self.capacity:
             self._start(self.waiting[0])
 
     def server(self, setup):
