@@ -114,6 +114,25 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_p
     assert_close(out, plain_attention(q, cache, batch))
 
 
+@pytest.mark.parametrize("way", ["whole", "split", "cascade"])
+def test_kv_scales_are_undone(device, dtype, assert_close, way):
+    batch = make_batch([[1, 2, 3], [1, 2, 4]], [48, 40], [2, 2], device)
+    q, cache, out = random_inputs(batch, 5, 16, device, dtype)
+    scales = torch.tensor([0.3, 0.007], device=device)
+    stored = tuple((pool / scale).to(dtype) for pool, scale in zip(cache, scales, strict=True))
+    if way == "cascade":
+        attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, 2)
+    else:
+        attend = (
+            plan(batch, num_splits=2, split_rows=ints(32, device))
+            if way == "split"
+            else plan(batch)
+        )
+    attend(q, stored, out, scales)
+    meant = [pool.double() * scale for pool, scale in zip(stored, scales, strict=True)]
+    assert_close(out, plain_attention(q, meant, batch))
+
+
 def test_cascade_over_chains_that_cross_a_page(device, dtype, assert_close):
     """The last chain begins in a page that the others share, which must stay in its tail."""
     streams, page_size, chain = 2, 4, 5

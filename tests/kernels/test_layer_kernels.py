@@ -30,9 +30,8 @@ def test_rotate_and_store(device, dtype, assert_close, streams, heads, kv_heads,
     turns = torch.polar(torch.ones_like(angles), angles)
     cache = torch.zeros(2, 7, streams, kv_heads, head_dim, **options)
 
-    ours = rotate_and_store(
-        qkv, tuple(weights), 1e-6, torch.view_as_real(turns), tuple(cache), slots, dtype
-    )
+    inputs = (qkv, tuple(weights), 1e-6, torch.view_as_real(turns), tuple(cache), slots, dtype)
+    ours = rotate_and_store(*inputs)
 
     def rotated(x, weight):
         normed = rms_norm(x.float(), [head_dim], weight.float(), 1e-6)
@@ -44,6 +43,10 @@ def test_rotate_and_store(device, dtype, assert_close, streams, heads, kv_heads,
     assert_close(cache[0, slots].flatten(0, 1), rotated(k, weights[1]))
     assert torch.equal(cache[1, slots].flatten(0, 1), v)
     assert not cache[:, [0, 2, 3, 5]].any()
+
+    assert_close(rotate_and_store(*inputs, torch.tensor([0.3, 0.007], device=device)), ours)
+    assert_close(cache[0, slots].flatten(0, 1), rotated(k, weights[1]) / 0.3)
+    assert_close(cache[1, slots].flatten(0, 1), v.float() / 0.007)
 
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 40), (7, 1096), (131, 512)])
