@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support import mixing, scenarios
+from support import embeds, mixing, scenarios
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
 from support.server import ADMIN
@@ -64,6 +64,22 @@ def test_padded_batches_replay_graphs(served):
     expected = server.info["cuda_graph_backend_decode"] != "disabled"
     after = server.graph_replays()
     assert [now > then for now, then in zip(after, before, strict=True)] == [expected] * 2
+
+
+@serving(*MIXING, *CASCADING)
+@pytest.mark.parametrize("scenario", embeds.ALL)
+def test_input_embeds(served, scenario):
+    embeds.check(scenario, served[0], BFLOAT16)
+
+
+@serving(CASCADING[0], MIXING[-1])
+def test_input_embeds_decode_in_graphs(served):
+    server, _ = served
+    eager = server.metric("cuda_graph_passes_total", "decode_none")
+    before, _ = server.graph_replays()
+    embeds.check(scenarios.batch, server, BFLOAT16)
+    assert server.graph_replays()[0] > before
+    assert server.metric("cuda_graph_passes_total", "decode_none") == eager
 
 
 @serving(*MIXING)

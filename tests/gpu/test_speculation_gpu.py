@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from support import drafts, scenarios, speculation
+from support import drafts, embeds, scenarios, speculation
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv, round_weights
 from support.parity import BFLOAT16, assert_matches
@@ -59,6 +59,11 @@ QUANTISED = drafted(
 @pytest.fixture(scope="module", autouse=True)
 def release():
     speculation.skip_where_refused()
+
+
+@serving(*EACH_DRAFT)
+def test_input_embeds(served):
+    embeds.check_briefly(served[0], BFLOAT16)
 
 
 @serving(*EACH_DRAFT)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from support import drafts, parallel, scenarios, speculation
+from support import drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.nodes import TwoNodes
@@ -72,6 +72,11 @@ def assert_graphs_replay(server, check):
 @pytest.mark.parametrize("scenario", scenarios.ALL)
 def test_matches_the_reference(served, scenario):
     scenarios.check(scenario, *served, BFLOAT16)
+
+
+@serving(*SPLITS)
+def test_input_embeds(served):
+    embeds.check_briefly(served[0], BFLOAT16)
 
 
 @serving(TP)

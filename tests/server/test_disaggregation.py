@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from support.checkpoints import write_checkpoint
+from support.embeds import PLACEHOLDER, SoftClient
 from support.in_flight import Running, slowed
 from support.launching import H100_MB, resolve
 from support.pairs import Pair
@@ -98,6 +99,15 @@ def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, di
 @pytest.mark.slow
 def test_matches_the_reference(pair, model):
     pair.check(Reference(model), FLOAT32)
+
+
+@pytest.mark.slow
+def test_input_embeds(pair):
+    client, prompt = SoftClient(pair.prefill), random_prompt(random.Random(2), 41)
+    fields = {"input_ids": None, "input_embeds": client.embeds(prompt)}
+    completion = pair.generate([PLACEHOLDER] * len(prompt), 8, **fields)
+    completion.prompt = client.reference.soften(prompt)
+    assert_matches(client.reference, [completion], FLOAT32)
 
 
 @pytest.mark.slow

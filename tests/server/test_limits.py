@@ -5,6 +5,7 @@ import random
 import pytest
 
 from support.checkpoints import write_checkpoint
+from support.embeds import SoftClient
 from support.host_cost import HostCost, scheduler_process
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
@@ -72,6 +73,14 @@ class TestPoolSmallerThanContext:
                 assert f"has {longest}." in response.text
         assert_matches(reference, completions, FLOAT32)
         server.assert_idle()
+
+    def test_input_embeds_are_cut_like_tokens(self, small_pool, rng):
+        client, prompt = SoftClient(small_pool[0]), random_prompt(rng, POOL + 5)
+        response = client.send(client.embeds(prompt), 2)
+        assert response.status_code == (200 if client.info["allow_auto_truncate"] else 400)
+        if response.ok:
+            completion = client.parse(prompt[: client.longest_prompt], response.json())
+            assert_matches(client.reference, [completion], FLOAT32)
 
     def test_a_refusal_does_not_wait_for_the_scheduler(self, small_pool, rng):
         server, _ = small_pool

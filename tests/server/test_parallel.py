@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from support import loading, parallel, scenarios
+from support import embeds, loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
 from support.colocated import SAVER, Colocated
 from support.nodes import TwoNodes
@@ -41,6 +41,9 @@ class Split:
     @pytest.mark.parametrize("scenario", scenarios.ALL)
     def test_matches_the_reference(self, server, scenario):
         scenarios.check(scenario, server, Reference(server.model), FLOAT32)
+
+    def test_input_embeds(self, server):
+        embeds.check_briefly(server, FLOAT32)
 
     def test_update(self, trainer):
         for route in self.update_routes:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support import scenarios
+from support import embeds, scenarios
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32
 from support.reference import Reference
@@ -45,6 +45,14 @@ def served(request, tmp_path_factory):
 def test_matches_the_reference(served, scenario):
     server, reference = served
     scenarios.check(scenario, server, reference, FLOAT32)
+
+
+def test_input_embeds(served):
+    server, reference = served
+    embeds.check_briefly(server, FLOAT32)
+    if reference.streams == 4:  # the server that every release starts
+        for scenario in embeds.ALL:
+            embeds.check(scenario, server, FLOAT32)
 
 
 def test_one_line_gives_the_capacity(served):

@@ -8,7 +8,7 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from support import drafts, parallel, scenarios, speculation
+from support import drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import SHAPE, write_files
 from support.drafts import WORDS
 from support.parity import FLOAT32, assert_close
@@ -72,6 +72,11 @@ def test_every_accepted_length(served):
 @serving(*QUICK, slow=SPLIT)
 def test_the_draft_proposes_what_its_reference_does(served):
     assert speculation.share_as_the_reference_drafts(*served) == 1
+
+
+@serving(*QUICK, slow=SPLIT)
+def test_input_embeds(served):
+    embeds.check_briefly(served[0], FLOAT32)
 
 
 @serving("standalone", slow=["ngram", "eagle3"])

@@ -83,7 +83,6 @@ OTHER_ROUTES = {
 # A value for each, and the route that takes it.
 REFUSED_FIELDS = {
     "/generate": {
-        "input_embeds": [[0.0] * 128],
         "positional_embed_overrides": {"positions": [0]},
         "image_data": "data:image/png;base64,",
         "video_data": "data:video/mp4;base64,",
@@ -109,6 +108,7 @@ TESTED_FIELDS = {
         input_ids sampling_params max_new_tokens return_logprob logprob_start_len
     """,
     "server/test_clients.py::test_chat": "text",
+    "server/test_parity.py::test_input_embeds": "input_embeds",
     "server/test_routes.py::test_top_and_chosen_logprobs": "top_logprobs_num token_ids_logprob n",
     "server/inputs/test_hidden_states.py::test_across_a_retraction": "return_hidden_states",
     "server/test_routes.py::test_a_session_branches": "session_params",

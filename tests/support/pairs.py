@@ -79,9 +79,9 @@ class Pair:
             bootstrap_room=random.getrandbits(62),
         )
 
-    def generate(self, prompt, new_tokens, score_from=0):
+    def generate(self, prompt, new_tokens, score_from=0, **fields):
         """The prompt's scores come from the prefill server, the output from the decode server."""
-        body = self.body(prompt, new_tokens, score_from)
+        body = self.body(prompt, new_tokens, score_from) | fields
         with ThreadPoolExecutor(1) as pool:
             pending = pool.submit(self.prefill.post, "/generate", body)
             decoded = self.decode.post("/generate", body)
