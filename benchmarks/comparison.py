@@ -4,6 +4,7 @@ import statistics
 from dataclasses import dataclass
 
 from benchmarks.floors import CARDS
+from benchmarks.quantised import PRESETS
 from benchmarks.results import Run, ServerResult
 from benchmarks.workloads import TARGET_STREAMS, WORKLOADS, Workload
 
@@ -51,8 +52,12 @@ class Entry:
         return ours / theirs if workload.higher_is_better else theirs / ours
 
     def target(self, workload: Workload) -> float | None:
-        counts = self.is_bf16 and self.server["streams"] == TARGET_STREAMS
-        return workload.target if counts else None
+        if self.server["streams"] != TARGET_STREAMS:
+            return None
+        if self.is_bf16:
+            return workload.target
+        preset = PRESETS.get(self.server["name"])
+        return preset.targets.get(workload.name) if preset else None
 
 
 def list_entries(runs: list[Run]) -> list[Entry]:

@@ -12,6 +12,16 @@ HEAD_SIZE = 128
 VOCAB_SIZE = 151_936
 CONTEXT_TOKENS = 131_072
 
+# Values for `quantization_config`.
+FP8_BY_BLOCK = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+_INT4 = {"num_bits": 4, "type": "int", "strategy": "group", "group_size": 128}
+W4A16 = {
+    "quant_method": "compressed-tensors",
+    "format": "pack-quantized",
+    "config_groups": {"group_0": {"targets": ["Linear"], "weights": _INT4}},
+    "ignore": ["lm_head"],
+}
+
 _CONFIG_MODULE = "configuration_qwen3_scale_seq"
 _CONFIG_SOURCE = """\
 from transformers import Qwen3Config

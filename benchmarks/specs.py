@@ -9,6 +9,7 @@ from itertools import takewhile
 
 from benchmarks import shapes
 from benchmarks.errors import UsageError
+from benchmarks.quantised import PRESETS
 from benchmarks.workloads import ServerTraits
 
 BASELINE_NAME = "baseline"
@@ -82,8 +83,9 @@ def parse_server(text: str, default_streams: int) -> ServerSpec:
             "as in --baseline 'VENV/bin/python -m sglang.launch_server'"
         )
     published = _PUBLISHED_FLAGS.split() if name == BASELINE_NAME else []
+    preset = PRESETS[name].flags if name in PRESETS and not how else []
     # The user's flags come last, where sglang lets them win.
-    flags = (*_COMMON_FLAGS.split(), *published, *words[len(program) :])
+    flags = (*_COMMON_FLAGS.split(), *published, *preset, *words[len(program) :])
     return ServerSpec(name, streams, program=program or _OUR_PROGRAM, flags=flags, env=env)
 
 

@@ -14,21 +14,24 @@ FP8 = Gap(mean=0.06, largest=0.35)
 
 
 def _attend(module, q, k, v, *args, **options):
-    def rounded(x):
-        return x.to(module.kv_dtype).to(x.dtype)
+    def rounded(x, scale=1):
+        limit = torch.finfo(module.kv_dtype).max
+        return (x / scale).clamp(-limit, limit).to(module.kv_dtype).to(x.dtype) * scale
 
     q = rounded(q) if module.rounds_queries else q
-    return sdpa_attention_forward(module, q, rounded(k), rounded(v), *args, **options)
+    k, v = map(rounded, (k, v), module.kv_scales)
+    return sdpa_attention_forward(module, q, k, v, *args, **options)
 
 
 AttentionInterface.register("fp8_kv", _attend)
 AttentionMaskInterface.register("fp8_kv", sdpa_mask)
 
 
-def round_kv(reference, dtype, queries_too):
-    """K and V without a scale. FA3 takes Q in the cache's type as well."""
+def round_kv(reference, dtype, queries_too, scales=None):
+    """`scales(layer)` are those of K and V. FA3 takes Q in the cache's type as well."""
     reference.model.set_attn_implementation("fp8_kv")
-    for layer in reference.model.model.layers:
+    for index, layer in enumerate(reference.model.model.layers):
+        layer.self_attn.kv_scales = scales(index) if scales else (1, 1)
         layer.self_attn.kv_dtype, layer.self_attn.rounds_queries = dtype, queries_too
     return reference
 
@@ -38,10 +41,21 @@ def _round_rows(x):
     return (x / scale).to(torch.float8_e4m3fn).to(x.dtype) * scale
 
 
+def round_inputs(linear, group_size=None):
+    """With a scale a row, or one for each group of its features."""
+
+    def rounded(_, inputs):
+        return _round_rows(inputs[0].unflatten(-1, (-1, group_size or linear.in_features))).flatten(
+            -2
+        )
+
+    linear.register_forward_pre_hook(rounded)
+
+
 def round_weights(reference):
     """The layers' weights with a scale an output channel, and their inputs with a scale a row."""
     for module in reference.model.model.layers.modules():
         if isinstance(module, nn.Linear):
             module.weight.data = _round_rows(module.weight.data)
-            module.register_forward_pre_hook(lambda _, inputs: _round_rows(inputs[0]))
+            round_inputs(module)
     return reference

@@ -11,6 +11,7 @@ from dataclasses import dataclass, fields
 
 from scale_seq.errors import ToolError
 from scale_seq.models.model_config import ModelConfig
+from scale_seq.models.rules import checkpoint
 
 GIB = 2**30
 _BYTES_PER_VALUE = 2  # bfloat16. FP8 has half.
@@ -30,6 +31,10 @@ class Flags:
     quantization: str | None = None
     tp_size: int = 1
     mem_fraction_static: float | None = None
+
+    @property
+    def has_fp8_kv(self) -> bool:
+        return self.kv_cache_dtype.startswith("fp8")
 
     def __str__(self) -> str:
         """Those that were given, as the server takes them."""
@@ -58,7 +63,7 @@ def kv_bytes_per_token(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
     """On each card."""
     num_kv_heads = max(config.num_kv_heads // flags.tp_size, 1)
     values_per_row = config.num_layers * 2 * num_kv_heads * config.head_dim
-    value_bytes = _BYTES_PER_VALUE if flags.kv_cache_dtype == "auto" else 1
+    value_bytes = 1 if flags.has_fp8_kv else _BYTES_PER_VALUE
     return config.num_streams * values_per_row * value_bytes
 
 
@@ -70,18 +75,24 @@ def host_table_bytes(config: ModelConfig) -> int:
 def gpu_weight_bytes(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
     """The body and the head, on each card. A tied head is a copy of the first table."""
     num_bytes = config.vocab_size * config.hidden_size * _BYTES_PER_VALUE // flags.tp_size
+    schemes = checkpoint.gpu_schemes(config.for_rules(), flags.tp_size)
+    plain_bytes = 1 if flags.quantization and not config.quantization_config else _BYTES_PER_VALUE
     for name, shape in config.body_shapes().items():
         is_kv = ".k_proj." in name or ".v_proj." in name
         num_parts = min(flags.tp_size, config.num_kv_heads) if is_kv else flags.tp_size
         if len(shape) == 1:
             num_bytes += shape[0] * _BYTES_PER_VALUE
+        elif scheme := schemes.get(name.removesuffix(".weight")):
+            num_scales = math.prod(scheme.stored(*shape)[scheme.scale_name].shape)
+            scale_bytes = num_scales * (_BYTES_PER_VALUE if scheme.bits == 4 else 4)
+            num_bytes += (math.prod(shape) * scheme.bits // 8 + scale_bytes) // num_parts
         else:
-            num_bytes += math.prod(shape) // num_parts * (1 if flags.quantization else 2)
+            num_bytes += math.prod(shape) // num_parts * plain_bytes
     return num_bytes
 
 
 def can_load(config: ModelConfig, card_gib: float, flags: Flags) -> bool:
-    """sglang holds all the weights in bfloat16 before it quantizes any."""
+    """sglang holds all the plain weights in bfloat16 before `--quantization` acts on any."""
     plain_bytes = gpu_weight_bytes(config, Flags(tp_size=flags.tp_size))
     return plain_bytes < (card_gib - _CUDA_CONTEXT_GIB) * GIB
 

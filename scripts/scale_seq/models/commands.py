@@ -30,11 +30,13 @@ from scale_seq.stack.series import Stack
 @click.option("--context-length", type=click.IntRange(1, 2**31), help="As for the server.")
 @click.option(
     "--kv-cache-dtype",
-    type=click.Choice(["auto", "fp8_e4m3", "fp8_e5m2"]),
+    type=click.Choice(["auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]),
     default="auto",
     help="As for the server.",
 )
-@click.option("--quantization", type=click.Choice(["fp8"]), help="As for the server.")
+@click.option(
+    "--quantization", type=click.Choice(["fp8", "compressed-tensors"]), help="As for the server."
+)
 @click.option(
     "--tp-size", "--tp", type=click.IntRange(1, 1024), default=1, help="As for the server."
 )

@@ -15,6 +15,7 @@ from scale_seq.models.capacity import DEFAULTS, Flags
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
 from scale_seq.models.gpu import Gpu, first_gpu
 from scale_seq.models.model_checks import check_model
+from scale_seq.models.quantised import Host
 from scale_seq.stack.series import Release, Stack
 
 _AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9
@@ -29,7 +30,7 @@ def diagnose(
     flags: Flags = DEFAULTS,
 ) -> Diagnosis:
     """`card_gib` asks for the estimate on another card than this machine's."""
-    diagnosis, gpu = Diagnosis(), None
+    diagnosis, gpu, release = Diagnosis(), None, None
     with diagnosis.checking("gpu"):
         gpu = first_gpu()
         _check_gpu(diagnosis, gpu, DEFAULTS if card_gib else flags)
@@ -38,8 +39,11 @@ def diagnose(
         if target and (release := _check_stack(diagnosis, stack, target)):
             _check_kernels(diagnosis, release, target, FAIL if gpu else WARN)
     if model is not None:
+        runs_e4m3 = bool(card_gib or (gpu and gpu.compute_capability >= _ADA))
+        host = Host(release.version if release else None, runs_e4m3)
+        card_gib = card_gib or (gpu.memory_gib if gpu else None)
         with diagnosis.checking("model"):
-            check_model(diagnosis, model, card_gib or (gpu.memory_gib if gpu else None), flags)
+            check_model(diagnosis, model, card_gib, flags, host)
     return diagnosis
 
 

@@ -12,6 +12,7 @@ from scale_seq.models import capacity
 from scale_seq.models.capacity import GIB, Flags
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
 from scale_seq.models.model_config import ModelConfig, read_model_config
+from scale_seq.models.quantised import Host, check_quantised
 from scale_seq.models.rules import NoWeights, checkpoint, reporting
 from scale_seq.models.tensors import check_tensors, has_copied_tables
 
@@ -24,7 +25,9 @@ _CPU_LAUNCH = (
 _GPU_LAUNCH = "python -m sglang.launch_server --model-path {model} {flags}"
 
 
-def check_model(diagnosis: Diagnosis, model: str, card_gib: float | None, flags: Flags) -> None:
+def check_model(
+    diagnosis: Diagnosis, model: str, card_gib: float | None, flags: Flags, host: Host | None = None
+) -> None:
     """`model` is a folder, a config file or a Hub name."""
     file, launched = _locate(model)
     config = read_model_config(file.parent, file.name)
@@ -34,6 +37,7 @@ def check_model(diagnosis: Diagnosis, model: str, card_gib: float | None, flags:
     with diagnosis.checking("model"):
         is_servable = _check_files(diagnosis, file, config, on_hub=not Path(launched).is_dir())
     fits = _check_flags(diagnosis, config, card_gib, flags)
+    flags = check_quantised(diagnosis, config, card_gib is not None, flags, host or Host())
     if card_gib is None:
         diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
     else:
@@ -92,7 +96,8 @@ def _check_flags(
             f"{' or '.join(map(str, _GPU_HEAD_SIZES))}. Serve this model with --device cpu."
         )
     if card_gib is None and (flags.quantization or flags.kv_cache_dtype != "auto"):
-        raise ToolError("FP8 needs a GPU. Name one with --gpu-memory GIB, or leave FP8 out.")
+        what = "FP8" if flags.quantization == "fp8" or flags.has_fp8_kv else "That flag"
+        raise ToolError(f"{what} needs a GPU. Name one with --gpu-memory GIB, or leave it out.")
     is_allowed = os.environ.get(_LONGER_CONTEXT, "").lower() in ("1", "true", "yes", "y")
     if (flags.context_length or 0) > config.max_tokens and not is_allowed:
         diagnosis.add(
@@ -129,7 +134,8 @@ def _check_capacity(
     weights = f"{weight_bytes / GIB:.1f} GiB of weights"
     card = f"{card_gib:.1f} GiB" + (f" on each of {flags.tp_size} cards" * (flags.tp_size > 1))
     if not num_tokens:
-        is_late = flags.quantization and not capacity.can_load(config, card_gib, flags)
+        at_load = flags.quantization and not config.quantization_config
+        is_late = at_load and not capacity.can_load(config, card_gib, flags)
         fault = "the weights, which load in bfloat16," if is_late else weights
         way_out = "Use a larger card, or raise --tp-size."
         diagnosis.add(FAIL, "capacity", f"{fault} leave no KV pool in {card}. {way_out}")

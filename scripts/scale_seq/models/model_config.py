@@ -41,6 +41,7 @@ class ModelConfig:
     attention_bias: bool = False
     # All of RoPE's settings in one `rope_parameters`, however the file spells them.
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default"}, compare=False)
+    quantization_config: dict[str, Any] | None = field(default=None, compare=False)
 
     def for_rules(self) -> Any:
         """The shape, as the rules about tensors take it."""
@@ -49,7 +50,12 @@ class ModelConfig:
         with reporting():
             return checkpoint.check_config(
                 {**fields, **identity, "scale_seq_times": self.num_streams - 1}
+                | {"quantization_config": self.quantization_config}
             )
+
+    def quantisation(self) -> Any:
+        """The rules' `Quantisation`, or None for plain weights."""
+        return checkpoint.quantisation_of(self.for_rules())
 
     def table_shapes(self) -> Shapes:
         """The embedding tables, in stream order."""
@@ -76,6 +82,7 @@ def check_fields(fields: dict[str, Any]) -> ModelConfig:
         num_streams=config.num_streams,
         max_tokens=config.context_tokens,
         rope=config.rope_parameters,
+        quantization_config=config.stored_quantization,
         **{ours: getattr(config, theirs) for ours, theirs in _NAMES.items()},
     )
 

@@ -144,7 +144,8 @@ class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
             position_ids = (position_ids[..., None] * n + streams).flatten(-2)
         kwargs |= {key: kwargs[key] * n for key in _PACKED_LENGTHS if kwargs.get(key) is not None}
 
-        body = super().forward(
+        body = Qwen3Model.forward(  # llm-compressor traces a copy of this, where super() fails
+            self,
             inputs_embeds=rows,
             attention_mask=attention_mask,
             position_ids=position_ids,

@@ -20,6 +20,7 @@ from scale_seq.models.tensors import check_tensors, weight_files
 CONFIG = "config.json"
 HEAD = "lm_head.weight"
 _WEIGHT_FILES = ("*.safetensors", "model.safetensors.index.json")
+_ITEM_BYTES = {"F8_E4M3": 1, "BF16": 2, "F16": 2, "F32": 4, "I32": 4, "I64": 8}
 
 
 def table_name(stream: int) -> str:
@@ -48,7 +49,7 @@ class Source:
             return reader.get_tensor(name)
 
 
-def open_source(model: str, other_files: Iterable[str] = ()) -> Source:
+def open_source(model: str, other_files: Iterable[str] = (), *, plain_only: bool = True) -> Source:
     """`model` is a folder or a Hub name. A config that is refused costs no download of weights."""
     folder = Path(model).expanduser()
     on_hub = not folder.exists()
@@ -64,7 +65,7 @@ def open_source(model: str, other_files: Iterable[str] = ()) -> Source:
             raise ToolError(
                 f"There is no folder {model}, so it was taken for a Hub name. {error}"
             ) from None
-    config = _read_config(folder)
+    config = _read_config(folder, plain_only)
     checked = check_fields(config)
     if on_hub:
         fetch(model, [*_WEIGHT_FILES, *other_files], revision=folder.name)  # the config's commit
@@ -72,7 +73,7 @@ def open_source(model: str, other_files: Iterable[str] = ()) -> Source:
     return Source(folder, config, checked.rope, _list_tensors(weight_files(folder, checked)))
 
 
-def _read_config(folder: Path) -> dict[str, Any]:
+def _read_config(folder: Path, plain_only: bool) -> dict[str, Any]:
     if folder.is_file():
         raise ToolError(f"{folder} is a file. Name the folder that holds the checkpoint.")
     if (folder / "adapter_config.json").exists() and not (folder / CONFIG).exists():
@@ -86,7 +87,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
             f"{folder} holds a model of type {config.get('model_type')!r}. Name a dense Qwen3 "
             "(qwen3) or a Hidden Decoding checkpoint (qwen3_scale_seq)."
         )
-    if quantisation := config.get("quantization_config"):
+    if plain_only and (quantisation := config.get("quantization_config")):
         method = (
             quantisation.get("quant_method") if isinstance(quantisation, dict) else quantisation
         )
@@ -102,7 +103,7 @@ def _list_tensors(files: list[Path]) -> dict[str, Stored]:
         with _open(file) as reader:
             for name in reader.offset_keys():
                 entry = reader.get_slice(name)
-                item_bytes = 4 if entry.get_dtype() == "F32" else 2
+                item_bytes = _ITEM_BYTES[entry.get_dtype()]
                 tensors[name] = Stored(file, math.prod(entry.get_shape()) * item_bytes)
     return tensors
 

@@ -14,6 +14,7 @@ from scale_seq.models.verify.report import Gap, Phase, Report
 from scale_seq.models.verify.rounding import Precision
 from scale_seq.models.verify.scoring import score
 from scale_seq.models.verify.server import Score, Server
+from scale_seq.models.verify.weights import Weights
 
 _FLOAT32_TOLERANCE = Gap(mean=2e-4, worst=2e-3)
 # How far rounding moves a score depends on the weights, by a factor of ten between checkpoints. So
@@ -23,8 +24,12 @@ _COARSE_GAP = 0.5
 
 
 def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
-    precision = Precision.of_server(server.info)
-    source = open_source(model)
+    info = server.info
+    source = open_source(model, plain_only=False)
+    if source.config.get("quantization_config"):  # a GPU rounds the inputs of its FP8 layers
+        rounds_inputs = info.get("device") != "cpu" and Weights(source).has_fp8
+        info = {**info, "quantization": "fp8" if rounds_inputs else None}
+    precision = Precision.of_server(info)
     report = Report(model, server.url, source.num_streams, asdict(precision))
     served_streams = server.info.get("scale_seq_streams") or source.num_streams
     if served_streams != source.num_streams:

@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import nn
 from tqdm import trange
 from transformers import Qwen3Config
@@ -17,6 +14,7 @@ from transformers.models.qwen3 import modeling_qwen3 as qwen3
 from scale_seq.models.source import HEAD, Source, table_name
 from scale_seq.models.verify.rounding import Precision
 from scale_seq.models.verify.server import Transcript
+from scale_seq.models.verify.weights import Weights
 
 _HEAD_CHUNK_TOKENS = 8192  # of the vocabulary
 
@@ -27,8 +25,8 @@ def score(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A value for each of the transcript's scores: in float32, and rounded to `precision`."""
     config, n = _body_config(source), source.num_streams
-    ids = transcript.token_ids
-    tables = [_tensor(source.read(table_name(stream))[ids]) for stream in range(n)]
+    ids, weights = transcript.token_ids, Weights(source)
+    tables = [weights.read(table_name(stream))[ids].float() for stream in range(n)]
     exact = torch.stack(tables, dim=1).flatten(0, 1)[None]  # [1, tokens * n, hidden]
     rounded = precision.round(exact)
     rotations = qwen3.Qwen3RotaryEmbedding(config)(exact, torch.arange(len(ids) * n)[None])
@@ -36,7 +34,7 @@ def score(
     for index in trange(config.num_hidden_layers, desc="Scoring", leave=False, disable=None):
         with torch.device("meta"):
             layer = qwen3.Qwen3DecoderLayer(config, index)
-        _load(layer, source, f"model.layers.{index}")
+        _load(layer, weights, f"model.layers.{index}")
         exact = layer(exact, position_embeddings=rotations)  # causal, since it has no mask
         if precision.is_exact:
             rounded = exact
@@ -46,9 +44,9 @@ def score(
     del layer
 
     norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
-    _load(norm, source, "model.norm")
+    _load(norm, weights, "model.norm")
     exact, rounded = (norm(rows[0, n - 1 :: n]) for rows in (exact, rounded))
-    head = source.read(table_name(0) if config.tie_word_embeddings else HEAD)
+    head = weights.read(table_name(0) if config.tie_word_embeddings else HEAD)
     wanted = [(entry.position - 1, entry.token_id) for entry in transcript.scores]
     return _logprobs(exact, head, wanted, Precision()), _logprobs(rounded, head, wanted, precision)
 
@@ -60,14 +58,14 @@ def _body_config(source: Source) -> Qwen3Config:
     return Qwen3Config(**copy.deepcopy(settings))
 
 
-def _load(module: nn.Module, source: Source, prefix: str) -> None:
-    weights = {name: _tensor(source.read(f"{prefix}.{name}")) for name in module.state_dict()}
-    module.eval().load_state_dict(weights, assign=True)
+def _load(module: nn.Module, weights: Weights, prefix: str) -> None:
+    tensors = {name: weights.read(f"{prefix}.{name}").float() for name in module.state_dict()}
+    module.eval().load_state_dict(tensors, assign=True)
 
 
 def _logprobs(
     states: torch.Tensor,
-    head: NDArray[Any],
+    head: torch.Tensor,
     wanted: Sequence[tuple[int, int]],
     precision: Precision,
 ) -> torch.Tensor:
@@ -75,13 +73,9 @@ def _logprobs(
     indices, token_ids = torch.tensor(wanted).unbind(1)
     states, picked, sums = precision.round(states), torch.empty(len(wanted)), []
     for first in range(0, len(head), _HEAD_CHUNK_TOKENS):
-        weights = precision.round(_tensor(head[first : first + _HEAD_CHUNK_TOKENS]))
+        weights = precision.round(head[first : first + _HEAD_CHUNK_TOKENS].float())
         logits = precision.round(states @ weights.T)
         here = (first <= token_ids) & (token_ids < first + len(weights))
         picked[here] = logits[indices[here], token_ids[here] - first]
         sums.append(logits.logsumexp(-1))
     return picked - torch.stack(sums).logsumexp(0)[indices]
-
-
-def _tensor(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(array.astype(np.float32))

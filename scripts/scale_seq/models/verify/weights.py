@@ -1,0 +1,35 @@
+"""The plain weights that a checkpoint holds, or stands for if it is quantised."""
+
+from __future__ import annotations
+
+import torch
+from safetensors import safe_open
+
+from scale_seq.models.model_config import check_fields
+from scale_seq.models.rules import checkpoint
+from scale_seq.models.source import Source
+
+
+class Weights:
+    def __init__(self, source: Source) -> None:
+        self._source, config = source, check_fields(source.config)
+        quantisation = config.quantisation()
+        self._schemes = quantisation.schemes if quantisation else {}
+        self._shapes = checkpoint.tensor_shapes(config.for_rules())
+
+    @property
+    def has_fp8(self) -> bool:
+        return any(scheme.bits == 8 for scheme in self._schemes.values())
+
+    def read(self, name: str) -> torch.Tensor:
+        """In the file's own dtype, or in float32 if it is dequantised."""
+        module = name.removesuffix(".weight")
+        if (scheme := self._schemes.get(module)) is None:
+            return self._stored(name)
+        parts = (scheme.codes_name, scheme.scale_name)
+        stored = {part: self._stored(f"{module}.{part}") for part in parts}
+        return scheme.dequantise(stored, self._shapes[name][1])
+
+    def _stored(self, name: str) -> torch.Tensor:
+        with safe_open(self._source.tensors[name].file, framework="pt", backend="pread") as reader:
+            return reader.get_tensor(name)
