@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import results, shapes, speculation, tables
+from benchmarks import lora, results, shapes, speculation, tables
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -59,6 +59,9 @@ def run(
     with_drafts: Annotated[
         bool, typer.Option("--speculation", help="Instead, time each draft against plain decoding.")
     ] = False,
+    with_adapter: Annotated[
+        bool, typer.Option("--lora", help="Instead, time one adapter, here and on stock Qwen3.")
+    ] = False,
 ) -> None:
     """Start each server in turn on the 8B shape with dummy weights, and measure it.
 
@@ -78,17 +81,20 @@ def run(
         profiled=profile or [],
     )
     _check(plan)
+    if with_drafts and with_adapter:
+        raise UsageError("--speculation and --lora are two runs: give one of them")
+    special = speculation if with_drafts else lora if with_adapter else None
     _make_folder_for(out)
     # Unwind on a time limit's SIGTERM, so that the server is killed and the results are saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    if with_drafts:
-        measured = speculation.measure(plan)
-        print("\n" + speculation.report(measured))
+    if special:
+        measured = special.measure(plan)
+        print("\n" + special.report(measured))
     else:
         measured = run_plan(plan)
         print("\n" + tables.report(list_entries([measured]), with_profiles=False))
     print(f"Wrote {out} and {plan.log}")
-    if write_report and not with_drafts:
+    if write_report and not special:
         render([out], out.with_suffix(".md"))
     if any(map(_went_wrong, measured["servers"])):
         raise typer.Exit(1)

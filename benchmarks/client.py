@@ -59,6 +59,7 @@ class Client:
         self.url = url.rstrip("/")
         self.vocab_size = vocab_size
         self.temperature = 0.0
+        self.adapter: str | None = None
         self._session = session
         self._random = np.random.default_rng()
 
@@ -72,6 +73,8 @@ class Client:
         sampling: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True}
         sampling["temperature"] = self.temperature
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
+        if self.adapter:
+            body["lora_path"] = self.adapter
         reply = into or Reply()
         encoded = json.dumps(body)
         reply.sent_at = time.perf_counter()
@@ -95,6 +98,11 @@ class Client:
         """Generate something first: until then, sglang 0.5.2 never answers this."""
         async with self._request("GET", "/get_server_info") as response:
             return dict(await response.json())
+
+    async def model_names(self) -> list[str]:
+        """Of the model, and of its adapters."""
+        async with self._request("GET", "/v1/models") as response:
+            return [card["id"] for card in (await response.json())["data"]]
 
     async def post(self, route: str, body: dict[str, Any] | None = None) -> None:
         async with self._request("POST", route, json.dumps(body) if body else None) as response:

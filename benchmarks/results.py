@@ -1,6 +1,7 @@
 """The JSON file of a run."""
 
 import json
+import statistics
 from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
@@ -44,6 +45,16 @@ class Run(TypedDict):
 
 def new_outcome() -> Outcome:
     return {"status": "unfinished", "error": None, "values": []}
+
+
+def medians(run: Run) -> dict[tuple[str, str], float]:
+    """By the names of the server and the workload, of those that went well."""
+    return {
+        (server["name"], name): statistics.median(outcome["values"])
+        for server in run["servers"]
+        for name, outcome in server["workloads"].items()
+        if outcome["status"] == "ok"
+    }
 
 
 def save(run: Run, path: Path) -> None:

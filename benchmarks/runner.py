@@ -5,7 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime, timezone
 from functools import partial
 from pathlib import Path
@@ -84,6 +84,8 @@ class ServerBench:
     """One server's steps. A server that crashes or hangs is started again if steps remain."""
 
     def __init__(self, plan: Plan, spec: ServerSpec, model: Path) -> None:
+        fitting = [each for each in plan.workloads if each.needed_flag in (None, *spec.flags)]
+        plan = replace(plan, workloads=fitting)
         self._plan, self._spec, self._model = plan, spec, model
         self._process: ServerProcess | None = None
         self._is_ready = False

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
 
-from benchmarks import shapes
+from benchmarks import results, shapes
 from benchmarks.client import Client, Reply
 from benchmarks.errors import UsageError
 from benchmarks.results import Run
@@ -106,12 +106,7 @@ def measure(plan: Plan) -> Run:
 
 def report(run: Run) -> str:
     """A Markdown table of each draft's figure over the plain one."""
-    medians = {
-        (server["name"], name): statistics.median(outcome["values"])
-        for server in run["servers"]
-        for name, outcome in server["workloads"].items()
-        if outcome["status"] == "ok"
-    }
+    medians = results.medians(run)
     rows = [["Draft", *(workload.name for workload in _WORKLOADS)], ["---"] * (len(_WORKLOADS) + 1)]
     for algorithm, targets in _TARGETS.items():
         rows.append([algorithm])

@@ -37,6 +37,7 @@ class Workload(ABC):
     unit: ClassVar[str]
     higher_is_better: ClassVar[bool] = False
     is_repeated: ClassVar[bool] = True
+    needed_flag: ClassVar[str | None] = None  # a server without it is spared the workload
 
     @abstractmethod
     async def measure(self, client: Client, traits: ServerTraits) -> float:

@@ -36,3 +36,11 @@ def pair_servers(tmp_path_factory):
 
     with PairServers(tmp_path_factory.mktemp("pair")) as servers:
         yield servers
+
+
+@pytest.fixture(scope="session")
+def with_lora():
+    from sglang.srt.scale_seq.compat.lora import IS_SUPPORTED
+
+    if not IS_SUPPORTED:
+        pytest.skip("this release refuses LoRA")

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from support import drafts, embeds, parallel, scenarios, speculation
+from support import adapters, drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.nodes import TwoNodes
@@ -110,6 +110,19 @@ def test_graphs_see_an_update(served, tmp_path):
     for route in ("from_disk",) if server.info["pp_size"] > 1 else ("from_disk", "from_tensors"):
         assert_graphs_replay(server, lambda route=route: trainer.check_update(route))
         trainer.check_misshapen_table(route)
+
+
+class Adapted(adapters.AtStart, TwoRanks):
+    pass
+
+
+@serving(Adapted("tp-lora", 4, "--tp-size 2", CASCADE))
+def test_adapters(with_lora, served, tmp_path):
+    server, mixed = served
+    for scenario in (scenarios.batch, scenarios.chunks, scenarios.retraction):
+        scenarios.check(scenario, adapters.mixing(server), mixed, BFLOAT16)
+    assert_graphs_replay(server, lambda: adapters.check_no_kv_is_shared(*served, BFLOAT16))
+    adapters.check_more_adapters_than_slots(server, tmp_path, BFLOAT16)
 
 
 @serving(two_ranks("dp", parallel.DP))

@@ -25,6 +25,7 @@ running = 0
 has_generated = asyncio.Event()
 batch_is_full = asyncio.Event()
 trace_folder = None
+adapters = []
 
 
 def note(**entry):
@@ -48,6 +49,8 @@ async def generate(request):
     if fault in ("hang", "log-and-hang"):
         await asyncio.Event().wait()
 
+    if "lora_path" in body:
+        note(adapter=adapters.index(body["lora_path"]), length=len(prompt))
     running += 1
     if len(prompt) == 512 and running == 32:
         batch_is_full.set()
@@ -75,6 +78,16 @@ async def server_info(request):
     await has_generated.wait()  # as in sglang 0.5.2
     info = {"version": "mock", "max_total_num_tokens": 8000, "quantization": args.quantization}
     return web.json_response(info)
+
+
+async def models(request):
+    return web.json_response({"data": [{"id": name} for name in adapters]})
+
+
+async def load_lora_adapter_from_tensors(request):
+    adapters.append((await request.json())["lora_name"])
+    note(loaded=len(adapters))
+    return web.Response()
 
 
 async def flush_cache(request):
@@ -105,9 +118,10 @@ if args.fault == "start":
     sys.exit("ValueError: no such backend")
 config = json.loads((args.model_path / "config.json").read_text())
 note(pid=os.getpid(), flags=other_flags, config=config, marker=os.environ.get("MARKER"))
-app = web.Application()
+app = web.Application(client_max_size=2**23)
+app.router.add_get("/v1/models", models)
 app.router.add_get("/get_model_info", model_info)
 app.router.add_get("/get_server_info", server_info)
-for handler in (generate, flush_cache, start_profile, stop_profile):
+for handler in (generate, flush_cache, start_profile, stop_profile, load_lora_adapter_from_tensors):
     app.router.add_post(f"/{handler.__name__}", handler)
 web.run_app(app, host=args.host, port=args.port, print=None)

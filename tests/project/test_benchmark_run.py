@@ -224,3 +224,21 @@ def test_bad_options_are_refused_before_anything_starts(tmp_path, options, messa
     assert done.returncode == 2
     assert message in done.stderr and "Traceback" not in done.stderr
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_one_adapter_is_timed_beside_stock(tmp_path):
+    notes = tmp_path / "journal"
+    server = f"ours={MOCK} --journal {notes} --incremental"
+    done, servers = bench(tmp_path, "--lora", "--server", server, "--repeats", "1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    shapes = {name: (each["streams"], len(each["workloads"])) for name, each in servers.items()}
+    assert shapes == {"ours-lora": (8, 4), "ours": (8, 2), "stock-lora": (1, 4), "stock": (1, 2)}
+    assert journal(notes, "loaded") == [{"loaded": 1}] * 2
+    assert len(journal(notes, "adapter")) == 2 * (1 + 1 + 1 + 32)  # each workload warms up
+    (plain,), (adapted,) = (
+        servers[name]["workloads"][workload]["values"]
+        for name, workload in (("stock", "decode-32"), ("stock-lora", "decode-32-adapted"))
+    )
+    (row,) = (line for line in done.stdout.splitlines() if line.startswith("| decode-32 | stock"))
+    assert row.endswith(f"| {adapted:.2f} ({adapted / plain:.2f}x) |")

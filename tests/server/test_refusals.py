@@ -105,7 +105,7 @@ def test_a_plain_qwen3_is_refused_nothing(tmp_path):
 
 
 def test_the_command_prints_one_line_and_no_traceback(model):
-    command = f"-m sglang.launch_server --device cpu --enable-lora --model-path {model}"
+    command = f"-m sglang.launch_server --device cpu --enable-mis --model-path {model}"
     done = subprocess.run(
         [sys.executable, *command.split()],
         env={**os.environ, "PYTHONWARNINGS": "ignore"},
@@ -116,4 +116,4 @@ def test_the_command_prints_one_line_and_no_traceback(model):
     assert done.returncode == 1
     assert "Traceback" not in done.stdout + done.stderr
     last = done.stderr.splitlines()[-1]
-    assert last == "Hidden Decoding: --enable-lora is not supported; launch without it."
+    assert last == "Hidden Decoding: --enable-mis is not supported; launch without it."

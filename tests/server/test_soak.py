@@ -46,6 +46,13 @@ def test_short_soak(server):
     soak.short_soak(server, num_requests=200, seed=1)
 
 
+@pytest.mark.slow
+def test_short_soak_with_adapters(with_lora, server, tmp_path):
+    flags = f"{soak.FLAGS['cpu']} {soak.ROOM} --max-loras-per-batch 3 --max-loaded-loras 3"
+    with Server(server.model, tmp_path, flags, env=soak.ENV) as adapted:
+        soak.short_soak(adapted, num_requests=200, seed=1)
+
+
 def test_a_failure_names_wrong_answers_missing_events_and_the_seed(server):
     with pytest.raises(AssertionError) as failure:
         soak.short_soak(server, num_requests=1, seed=7, reference_class=SwappedStreams)
@@ -113,7 +120,7 @@ def test_the_gpu_limits_pass_rounded_states_of_the_loaded_weights_alone(
         states = served.states(prompt).bfloat16().float()
     answer = Answer(Turn(prompt, 0), Exchange("/generate", {}), prompt, [], "length", states=states)
     report = Report()
-    judge = Judge([Reference(folder) for folder in folders], "cuda", report)
+    judge = Judge(dict(enumerate(map(Reference, folders))), "cuda", report)
     judge.weigh(answer, loaded)
     judge.weigh_means()
     assert bool(report.faults) != is_right

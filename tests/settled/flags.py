@@ -2,7 +2,7 @@
 
 # A field, with a value that is refused unless it is a switch.
 REFUSED = """
-enable_lora lora_paths=adapter speculative_algorithm=EAGLE decoupled_spec_role=drafter
+speculative_algorithm=EAGLE decoupled_spec_role=drafter
 dllm_algorithm=LowConfidence training_free_loop={} enable_mis
 enable_dynamic_chunking enable_pdmux enable_pd_role_switch use_ray enable_mfu_metrics
 
@@ -88,6 +88,12 @@ TESTED = {
     "server/test_speculation_launch.py::test_the_defaults_give_a_chain": """
         speculative_draft_load_format speculative_eagle_topk speculative_ngram_max_bfs_breadth
     """,
+    "server/lora/test_answers.py::test_mixed_batches_match_the_merged_models": (
+        "lora_paths max_device_loras max_loras_per_batch"
+    ),
+    "server/lora/test_flags.py::test_a_server_that_starts_with_room_and_no_adapter": (
+        "enable_lora lora_target_modules max_host_loras max_loaded_loras max_lora_rank"
+    ),
     "gpu/test_parity.py::test_matches_the_reference": "attention_backend",
     "gpu/test_parity.py::test_padded_batches_replay_graphs": """
         cuda_graph_config cuda_graph_backend_decode cuda_graph_backend_prefill cuda_graph_bs_decode

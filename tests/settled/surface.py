@@ -15,7 +15,7 @@ REFUSED_ROUTES = {
         {"master_address": "127.0.0.1", "ports": "0", "group_rank": 0, "world_size": 1},
         "from the checkpoint",
     ),
-    # sglang declines these itself, as their flags are refused.
+    # sglang declines these itself, as their flags are refused or not given.
     "/load_lora_adapter": ({"lora_name": "a", "lora_path": "a"}, "LoRA"),
     "/unload_lora_adapter": ({"lora_name": "a"}, "LoRA"),
     "/hicache/storage-backend/clear": ({}, "cache"),
@@ -54,6 +54,7 @@ TESTED_ROUTES = {
     "server/test_rollout.py::test_the_steps_of_verl_and_slime": (
         "/release_memory_occupation /resume_memory_occupation /weights_checker"
     ),
+    "server/lora/test_loading.py::test_an_adapter_from_tensors": "/load_lora_adapter_from_tensors",
     "gpu/test_rollout_gpu.py::test_the_checkpoint_engine": "/update_weights_from_ipc",
 }
 
@@ -72,7 +73,7 @@ OTHER_ROUTES = {
         /start_profile /stop_profile
     """,
     "the rest of a refused feature": """
-        /load_lora_adapter_from_tensors /list_external_corpora /clear_hicache_storage_backend
+        /list_external_corpora /clear_hicache_storage_backend
         /get_hicache_l3_cache_layout /unified-cache/external-linker /plugin_weight_update
         /remote_instance_transfer_engine_info /get_remote_instance_transfer_engine_info
         /checkpoint/status /pd_role_switch /scale_elastic_ep /is_scaling_elastic_ep

@@ -2,5 +2,6 @@
 
 from support.soak.plans import ENV, FLAGS
 from support.soak.run import short_soak
+from support.soak.shelf import ROOM
 
-__all__ = ["ENV", "FLAGS", "short_soak"]
+__all__ = ["ENV", "FLAGS", "ROOM", "short_soak"]

@@ -31,6 +31,7 @@ def _parse_arguments():
     add("--seed", type=int, default=random.randrange(10**6))
     add("--streams", type=int, help="n, the rows of a token; default: drawn for each round")
     add("--speculation", action="store_true", help="draw a draft for each round")
+    add("--lora", action="store_true", help="serve adapters that come and go")
     add("--rounds", type=int, help="default: one for 2,250 requests on a GPU, else for 1,250")
     add("--round", type=int, help="run only this round, counted from 1")
     add("--jobs", type=int, help="rounds side by side; default: two for three cores")
@@ -56,7 +57,7 @@ def _command(args, number):
     given = {name: getattr(args, name) for name in ("requests", "seed", "rounds", "streams")}
     given["round"] = number
     words = [f"--{name} {value}" for name, value in given.items() if value is not None]
-    words += ["--speculation"] if args.speculation else []
+    words += [f"--{name}" for name in ("speculation", "lora") if getattr(args, name)]
     words += ["--", shlex.join(args.flags)] if args.flags else []
     return f"make soak ARGS={shlex.quote(' '.join(words))}"
 
@@ -71,7 +72,9 @@ def main():
     args, start = _parse_arguments(), time.time()
     numbers = [args.round] if args.round else range(1, args.rounds + 1)
     plans = [
-        draw_plan(args.seed, number, args.device, args.streams, args.flags, args.speculation)
+        draw_plan(
+            args.seed, number, args.device, args.streams, args.flags, args.speculation, args.lora
+        )
         for number in numbers
     ]
     for plan in plans:

@@ -39,6 +39,13 @@ class Span:
         self.end = time.monotonic()
 
 
+def versions_for(switches, exchange):
+    """Which of two versions can have answered, if each of the spans changed one for the other."""
+    before = sum(span.end < exchange.sent for span in switches)
+    begun = sum(span.start < exchange.begun for span in switches)
+    return {count % 2 for count in range(before, begun + 1)}
+
+
 class Controls:
     """The server has the checkpoint 0 or 1. One action runs at a time."""
 
@@ -58,10 +65,7 @@ class Controls:
         return len(self.switches) % 2
 
     def checkpoints_for(self, exchange):
-        """Those that can have answered."""
-        before = sum(span.end < exchange.sent for span in self.switches)
-        begun = sum(span.start < exchange.begun for span in self.switches)
-        return {count % 2 for count in range(before, begun + 1)}
+        return versions_for(self.switches, exchange)
 
     def may_abort(self, exchange):
         return any(span.start < exchange.ended and exchange.sent < span.end for span in self.aborts)

@@ -40,7 +40,7 @@ class Judge:
         self.references, self.tolerances, self.report = references, TOLERANCES[device], report
 
     def weigh(self, answer, checkpoints):
-        """The answer must come wholly from one of the `checkpoints`, which index the references."""
+        """The answer must come wholly from one of `checkpoints`, the keys of some references."""
         verdicts = {index: compare(self.references[index], answer) for index in checkpoints}
         best = min(verdicts.values(), key=lambda verdict: verdict.excess(self.tolerances))
         for name, gaps in best.gaps.items():
@@ -49,7 +49,7 @@ class Judge:
             found = [
                 f"checkpoint {index}{'' if index in checkpoints else ' (not loaded)'}: "
                 f"{verdicts.get(index) or compare(reference, answer)}"
-                for index, reference in enumerate(self.references)
+                for index, reference in self.references.items()
             ]
             detail = "; ".join([*found, f"the whole prompt: {answer.prompt}"])
             kind = "answers differ from the reference"

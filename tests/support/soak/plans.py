@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from support.scenarios import SMALL_POOL
 from support.server import ADMIN
+from support.soak.shelf import ROOM
 
 _FEATURES = "--enable-return-hidden-states --enable-streaming-session"
 # FlashInfer would compile its sampler in the middle of the traffic.
@@ -69,6 +70,7 @@ SPECULATION = {
 }
 _NOT_WITH_SPECULATION = """--enable-mixed-chunk --enable-return-hidden-states
 --enable-streaming-session --enable-hierarchical-cache"""
+LORA = {ROOM: [True], "--max-loras-per-batch": [2, 3, 3], "--max-loaded-loras": [False, 3]}
 LARGE_PASS_ROWS = 256
 
 
@@ -94,11 +96,11 @@ class Plan:
         return f"Round {self.number}: n={self.streams} {' '.join([*switches, self.flags])}"
 
 
-def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=False):
+def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=False, lora=False):
     """The server of the round `number`, from 1. What is drawn gives way to what is fixed."""
     fixed_flags = " ".join(fixed_flags).split()
     fixed = _read(fixed_flags)
-    decks = dict(DECKS[device])
+    decks = DECKS[device] | (LORA if lora else {})
     if speculation := speculation or fixed.speculative_algorithm:
         decks |= SPECULATION | {name: [False] for name in _NOT_WITH_SPECULATION.split()}
     if device == "cuda" and (

@@ -15,6 +15,7 @@ from support.soak.controls import Controls, draw_actions
 from support.soak.judge import Judge
 from support.soak.plans import LARGE_PASS_ROWS
 from support.soak.report import Fault, Report
+from support.soak.shelf import ADAPTED, REPLACED, Shelf
 from support.soak.traffic import RIDER_TOKENS, Traffic
 from support.soak.users import DRAFTED, WHOLE_CHAINS, Users
 from support.soak.watchdog import STALL_SECONDS, watch
@@ -60,12 +61,14 @@ def soak_server(
 class _Run:
     def __init__(self, client, folder, report, reference_class, judging, seed, deadline):
         self.client, self.server, self.report = client, client.server, report
-        self.seed, self.deadline, self.traffic = seed, deadline, Traffic(seed, self.server.info)
+        self.seed, self.deadline = seed, deadline
+        self.shelf = Shelf(client, folder / "adapters", report)
+        self.traffic = Traffic(seed, self.server.info, self.shelf.names)
         self.controls = Controls(client, folder, report)
         self.users = Users(client, self.controls, report)
         references = [reference_class(each) for each in self.controls.folders]
         self.streams = references[0].streams
-        self.judge = Judge(references, self.server.device, report)
+        self.judge = Judge(self.shelf.references(references), self.server.device, report)
         self.judging, self.verdicts = judging, []  # the reference runs beside the next wave
         self.metrics = _metrics(self.server)
         report.expected |= {*re.split(r",\s", EVENTS), *self.metrics, *self._possible_events()}
@@ -79,6 +82,8 @@ class _Run:
             "turns of streaming sessions": info["enable_streaming_session"],
             LARGE_PASSES: self._is_large(1, largest),
             RIDERS: self.traffic.has_riders,
+            ADAPTED: self.shelf.names,
+            REPLACED: self.shelf.names,
             DRAFTED: info["speculative_algorithm"],
             WHOLE_CHAINS: info["speculative_algorithm"],
         }
@@ -94,10 +99,11 @@ class _Run:
         actions = draw_actions(rng)
         before = {name: await call(server.metric, *each) for name, each in self.metrics.items()}
         wave_requests = min(WAVE_REQUESTS[server.device], math.ceil(num_requests / 3))
+        await self.shelf.load_all()
         for index, wave in enumerate(self.traffic.waves(num_requests, wave_requests)):
             if time.time() > self.deadline:
                 break
-            for action in next(actions):
+            for action in (*next(actions), *self.shelf.draw_changes(rng)):
                 wave.insert(rng.randint(len(wave) // 3, len(wave)), action)
             await self._play_wave(wave)
             await call(server.assert_idle)
@@ -112,14 +118,15 @@ class _Run:
             events[name] = int(await call(server.metric, *series) - before[name])
         if self.controls.loaded:
             await self._noting_faults(self.controls.switch_when_idle())
+        await self.shelf.unload_all()
         await call(server.flush)  # the scheduler has outlived its own last count of the slots
 
     async def _play_wave(self, wave):
-        waiting = iter(wave)
+        waiting, players = iter(wave), {str: self.controls.act, tuple: self.shelf.replace}
 
         async def user():
             for item in waiting:
-                play = self.controls.act if isinstance(item, str) else self.users.play
+                play = players.get(type(item), self.users.play)
                 if time.time() < self.deadline:
                     await self._noting_faults(play(item))
 
@@ -143,7 +150,8 @@ class _Run:
         for answer in self.users.answers:
             checkpoints = self.controls.checkpoints_for(answer.exchange)
             self.report.events["answers that either checkpoint may give"] += len(checkpoints) - 1
-            self.verdicts.append(self.judging.submit(self.judge.weigh, answer, checkpoints))
+            keys = self.shelf.narrow(checkpoints, answer)
+            self.verdicts.append(self.judging.submit(self.judge.weigh, answer, keys))
         self.report.events["answers compared"] += len(self.users.answers)
         self.users.answers.clear()
 

@@ -30,7 +30,7 @@ RIDER_TOKENS = 5
 
 
 class Traffic:
-    def __init__(self, seed, info):
+    def __init__(self, seed, info, adapters=()):
         self.rng, self.info, self.hands = random.Random(seed), info, defaultdict(list)
         self.page, self.pool = info["page_size"], info["max_total_num_tokens"]
         self.longest_prompt = info["max_req_input_len"] - 1
@@ -38,7 +38,7 @@ class Traffic:
         page, chunk = self.page, info["chunked_prefill_size"]
         self.page_edges = self._edges(page, 2 * page, 3 * page)
         self.edges = self.page_edges + self._edges(chunk, chunk + page, 2 * chunk)
-        self.scored = True
+        self.scored, self.adapters = True, [None, *adapters]
         takes_last = Version(info["version"]) < Version("0.5.22")  # later schemas lack it
         self.states = STATES if takes_last else {False: 9, True: 3}
         self.carrier_tokens = min(3 * chunk, self.longest_prompt - 4 * page - 16)
@@ -89,7 +89,15 @@ class Traffic:
             left -= len(conversations[-1].turns)
         if index % 3 == 1:
             conversations.insert(rng.randint(0, len(conversations)), self._longest())
+        for conversation in conversations if len(self.adapters) > 1 else ():
+            self._give_adapters(conversation.turns)
         return conversations
+
+    def _give_adapters(self, turns):
+        """Most turns keep that of the turn before."""
+        for before, turn in zip([None, *turns], turns, strict=False):
+            keeps = before and self.rng.random() < 0.8
+            turn.adapter = before.adapter if keeps else self._deal(self.adapters)
 
     def _squeeze(self):
         """Short prompts that are all admitted, and whose output the pool then cannot hold."""

@@ -24,6 +24,7 @@ class Turn:
     sampled: bool = False  # at temperature 1, which leaves the log-probabilities as they are
     num_samples: int = 1
     echo: bool = False  # through /v1/completions
+    adapter: str | None = None
     mistake: str = ""  # for which it must be refused
     flushes: bool = False  # first asks for a flush, which a busy server must decline
     overlaps: bool = False  # in a session: is sent together with the turn before it
@@ -67,11 +68,13 @@ class Turn:
             body |= {"top_logprobs_num": self.num_top, "token_ids_logprob": self.asked_ids or None}
         if self.states:
             body["return_hidden_states"] = self.states
+        if self.adapter:
+            body["lora_path"] = self.adapter
         return body
 
     def echo_body(self):
         return {
-            "model": "soak",
+            "model": f"soak:{self.adapter}" if self.adapter else "soak",
             "prompt": spell(self.text),
             "max_tokens": self.new_tokens,
             "echo": True,
