@@ -5,10 +5,11 @@ import statistics
 import time
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 from typing import ClassVar
 
-from benchmarks import shapes
+from benchmarks import goodput, shapes
 from benchmarks.client import Client, Reply, connect, together
 from benchmarks.errors import StepFailed
 from benchmarks.floors import Card
@@ -203,6 +204,52 @@ class Samples(Workload):
 
 
 @dataclass(frozen=True)
+class LongContext(Decode):
+    """Its prompt alone takes many seconds."""
+
+    is_repeated = False
+
+
+@dataclass(frozen=True)
+class Stall(Workload):
+    """A long prompt arrives among streams: their longest pause, or its own first token."""
+
+    of_prompt: bool = False
+
+    unit = "ms"
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        replies = [Reply() for _ in range(8)]
+
+        async def interrupt() -> Reply:
+            await wait_for_tokens(replies, 16)
+            return await client.generate(client.random_ids(4096), 1)
+
+        streams = [client.generate(client.random_ids(256), 400, into=reply) for reply in replies]
+        long, *_ = await together([interrupt(), *streams])
+        waited = long.first_token_at - long.sent_at
+        return 1e3 * (waited if self.of_prompt else longest_gap(replies, long.sent_at))
+
+
+def longest_gap(replies: list[Reply], since: float) -> float:
+    return max(
+        b - a for reply in replies for (a, _), (b, _) in pairwise(reply.arrivals) if b > since
+    )
+
+
+@dataclass(frozen=True)
+class Goodput(Workload):
+    trial_seconds: float
+
+    unit = "requests a second"
+    higher_is_better = True
+    is_repeated = False
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        return await goodput.highest_rate(partial(goodput.keeps_up, client, self.trial_seconds))
+
+
+@dataclass(frozen=True)
 class Burst(Workload):
     """More tokens at once than the pool holds. What counts is that every request finishes."""
 
@@ -237,14 +284,20 @@ class Pool(Workload):
 WORKLOADS: dict[str, Workload] = {
     workload.name: workload
     for workload in (
-        Pool("pool", 1.85),
-        Decode("decode-1", 1.12, requests=1, prompt_tokens=512, new_tokens=128),
-        Decode("decode-1-long", 1.12, requests=1, prompt_tokens=4096, new_tokens=64),
-        Prefill("prefill-128", 1.30, prompt_tokens=128),
-        Prefill("prefill-2048", 1.15, prompt_tokens=2048),
+        Pool("pool", 1.90),
+        Decode("decode-1", 1.19, requests=1, prompt_tokens=512, new_tokens=128),
+        Decode("decode-1-long", 1.16, requests=1, prompt_tokens=4096, new_tokens=64),
+        Prefill("prefill-128", 1.45, prompt_tokens=128),
+        Prefill("prefill-2048", 1.12, prompt_tokens=2048),
+        Decode("decode-4", 1.19, requests=4, prompt_tokens=512, new_tokens=128),
+        Decode("decode-8", 1.18, requests=8, prompt_tokens=512, new_tokens=128),
         Decode("decode-32", 1.10, requests=32, prompt_tokens=512, new_tokens=128),
-        Chat("chat", 4.2, chats=8, turns=5, shared_tokens=1024, turn_tokens=96, new_tokens=48),
-        Samples("samples", 10.0, requests=32, shared_tokens=2048, new_tokens=128),
+        Chat("chat", 4.8, chats=8, turns=5, shared_tokens=1024, turn_tokens=96, new_tokens=48),
+        Samples("samples", 10.5, requests=32, shared_tokens=2048, new_tokens=128),
+        Stall("stall", 9.0),
+        Stall("stall-first-token", 1.0, of_prompt=True),
+        Goodput("goodput", None, trial_seconds=12),
+        LongContext("decode-1-20k", None, requests=1, prompt_tokens=20_480, new_tokens=64),
         Burst("burst", None, requests=48, prompt_tokens=1024, new_tokens=16),
     )
 }

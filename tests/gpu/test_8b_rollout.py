@@ -25,10 +25,6 @@ BUCKET = shapes.VOCAB_SIZE * shapes.HIDDEN_SIZE  # values: one table
 CYCLES = 5
 
 
-class TooSlow(AssertionError):
-    pass
-
-
 def fill_buckets(config, buffer):
     """Every tensor of the model, as a view of the one buffer that a trainer refills."""
     from sglang.srt.scale_seq import checkpoint
@@ -57,21 +53,29 @@ def cycle_seconds(trainer, buckets):
     return time.perf_counter() - start
 
 
-def seconds_a_gb(folder, streams, buffer):
+def seconds_a_gb(folder, streams, buffer, **env):
     model = shapes.write_8b_shape(folder / "model", streams)
-    with Server(model, folder, FLAGS, device="cuda", env=ADMIN) as server:
+    with Server(model, folder, FLAGS, device="cuda", env=ADMIN | env) as server:
         trainer = OnCard(server, folder, tolerance=None)
         buckets = fill_buckets(trainer.config, buffer)
         _, *times = (cycle_seconds(trainer, buckets) for _ in range(1 + CYCLES))
     gb = sum(tensor.nbytes for bucket in buckets for tensor in bucket.values()) / 1e9
-    print(f"n={streams}: {gb:.1f} GB, cycles of {' '.join(f'{each:.2f}' for each in times)} s")
+    print(f"n={streams}: {gb:.1f} GB, cycles of {' '.join(f'{each:.3f}' for each in times)} s")
     return statistics.median(times) / gb
 
 
-@pytest.mark.xfail(reason="the target is missed: see docs/rl.md", raises=TooSlow)
-def test_a_cycle_keeps_up_with_stock_qwen3(tmp_path):
-    buffer = torch.randn(BUCKET, dtype=torch.bfloat16, device="cuda").mul_(0.02)
-    ours, stock = (seconds_a_gb(tmp_path / str(streams), streams, buffer) for streams in (8, 1))
-    print(f"{ours / stock:.2f} times stock's time for each byte")
-    if ours > 1.2 * stock:
-        raise TooSlow(ours / stock)
+@pytest.fixture(scope="module")
+def buffer():
+    return torch.randn(BUCKET, dtype=torch.bfloat16, device="cuda").mul_(0.02)
+
+
+@pytest.fixture(scope="module")
+def stock(buffer, tmp_path_factory):
+    return seconds_a_gb(tmp_path_factory.mktemp("stock"), 1, buffer)
+
+
+@pytest.mark.parametrize("tables", ["host", "device"])
+def test_a_cycle_keeps_up_with_stock_qwen3(tables, stock, buffer, tmp_path):
+    ours = seconds_a_gb(tmp_path, 8, buffer, SGLANG_SCALE_SEQ_TABLES=tables)
+    print(f"{ours / stock:.2f} times stock's time for each byte, with the tables on the {tables}")
+    assert ours <= 1.2 * stock

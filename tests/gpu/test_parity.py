@@ -6,7 +6,7 @@ import random
 
 import pytest
 
-from support import embeds, mixing, scenarios
+from support import embeds, mixing, scenarios, turns
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
 from support.server import ADMIN
@@ -85,6 +85,11 @@ def test_input_embeds_decode_in_graphs(served):
 @serving(*MIXING)
 def test_decoding_beside_a_long_prompt(served):
     mixing.check_decoding_beside_a_long_prompt(*served, BFLOAT16)
+
+
+@serving(SETUPS[1], CASCADING[2])
+def test_streams_decode_between_short_chunks(served):
+    turns.check_turns(*served, BFLOAT16)
 
 
 @serving(*CASCADING)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from support import drafts, embeds, scenarios, speculation
+from support import drafts, embeds, scenarios, speculation, turns
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv, round_weights
 from support.parity import BFLOAT16, assert_matches
@@ -64,6 +64,11 @@ def release():
 @serving(*EACH_DRAFT)
 def test_input_embeds(served):
     embeds.check_briefly(served[0], BFLOAT16)
+
+
+@serving(EACH_DRAFT[0])
+def test_streams_decode_between_short_chunks(served):
+    turns.check_turns(*served, BFLOAT16)
 
 
 @serving(*EACH_DRAFT)

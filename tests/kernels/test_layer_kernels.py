@@ -1,11 +1,9 @@
 import pytest
 import torch
-from sglang.srt.scale_seq.kernels.few_rows import few_rows_linear
-from sglang.srt.scale_seq.kernels.gated import gated_linear
 from sglang.srt.scale_seq.kernels.gather import gather_rows
-from sglang.srt.scale_seq.kernels.norm import norm_rows
+from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
 from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
-from torch.nn.functional import rms_norm, silu
+from torch.nn.functional import rms_norm
 
 
 @pytest.mark.parametrize(("streams", "hidden", "first_id"), [(1, 7, 0), (3, 1030, 5)])
@@ -57,27 +55,17 @@ def test_norm(device, dtype, assert_close, rows, size):
     assert_close(norm_rows(inputs, weight, 1e-6), exact)
 
 
-@pytest.mark.parametrize(
-    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64)]
-)
-def test_few_rows(device, dtype, assert_close, rows, in_size, out_size):
-    inputs = torch.randn(rows, in_size, device=device, dtype=dtype)
-    weight = torch.randn(2 * out_size, in_size, device=device, dtype=dtype) / in_size**0.5
-    residual = torch.randn(rows, 2 * out_size, device=device, dtype=dtype)
-    exact = inputs.double() @ weight.double().T
-    gate, up = exact.chunk(2, -1)
-    assert_close(few_rows_linear(inputs, weight), exact)
-    assert_close(few_rows_linear(inputs, weight, gated=True), silu(gate) * up)
-    assert_close(few_rows_linear(inputs, weight, add_to=residual.clone()), exact + residual)
-
-
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
-@pytest.mark.parametrize("rows", [17, 65, 129, 2307])
-def test_gated(device, dtype, assert_close, rows):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("the kernel is for Hopper")
-    inputs = torch.randn(rows, 200, device=device, dtype=dtype)
-    weight = torch.randn(2 * 1160, 200, device=device, dtype=dtype) / 5
-    gate, up = (inputs.double() @ weight.double().T).chunk(2, -1)
-    assert_close(gated_linear(inputs, weight), silu(gate) * up)
+@pytest.mark.parametrize("is_normed", [False, True])
+def test_rows_to_fp8(device, dtype, is_normed):
+    inputs = torch.randn(7, 1096, device=device, dtype=dtype)
+    inputs *= torch.tensor([0, 1e-4, 0.1, 1, 1, 30, 1e4], device=device)[:, None]
+    weight = torch.randn(1096, device=device, dtype=dtype) if is_normed else None
+    exact = inputs.double()
+    if is_normed:
+        exact = rms_norm(exact, [1096], weight.double(), 1e-6)
+    values, scales = rows_to_fp8(inputs, weight, 1e-6)
+    assert values.float().abs().amax(1).tolist() == [0] + [448] * 6
+    half_a_step = exact.abs() / 16 + scales[:, None] / 1024
+    assert ((values.double() * scales[:, None] - exact).abs() <= half_a_step).all()

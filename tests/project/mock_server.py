@@ -6,6 +6,7 @@ import gzip
 import json
 import os
 import sys
+import time
 from pathlib import Path
 
 from aiohttp import web
@@ -18,6 +19,7 @@ parser.add_argument("--quantization")
 parser.add_argument("--journal", type=Path, help="gets a JSON line for the start and each request")
 parser.add_argument("--fault", choices=["exit", "log-and-hang", "hang", "refuse", "cut", "start"])
 parser.add_argument("--fault-at", type=int, help="the prompt length that sets the fault off")
+parser.add_argument("--freeze-at", type=int, help="the prompt length that stops all for a second")
 parser.add_argument("--incremental", action="store_true")
 args, other_flags = parser.parse_known_args()
 
@@ -40,6 +42,8 @@ async def generate(request):
     body = await request.json()
     prompt, new_tokens = body["input_ids"], body["sampling_params"]["max_new_tokens"]
     fault = args.fault if len(prompt) == args.fault_at else None
+    if len(prompt) == args.freeze_at:
+        time.sleep(1)
     if fault == "refuse":
         return web.Response(status=400, text="prompt too long")
     if fault in ("exit", "log-and-hang"):

@@ -1,14 +1,16 @@
 """The arithmetic behind the report, on made-up measurements."""
 
+import asyncio
+
 import pytest
 
-from benchmarks import charts, results, tables, traces
+from benchmarks import charts, goodput, results, tables, traces
 from benchmarks.client import Reply
 from benchmarks.comparison import list_entries
 from benchmarks.errors import StepFailed, UsageError
 from benchmarks.floors import CARDS
 from benchmarks.shapes import write_8b_shape
-from benchmarks.workloads import WORKLOADS, mean_gap, median_gap
+from benchmarks.workloads import WORKLOADS, longest_gap, mean_gap, median_gap
 
 H100 = "NVIDIA H100 80GB HBM3"
 
@@ -63,11 +65,45 @@ def test_a_batch_is_timed_only_while_all_of_it_decodes():
         median_gap([early, Reply(arrivals=[(30, 1), (31, 2)])])
 
 
+def test_a_stall_is_the_longest_pause_once_the_prompt_is_sent():
+    replies = [
+        Reply(arrivals=[(0, 1), (9, 2), (10, 3), (14, 4)]),
+        Reply(arrivals=[(8, 1), (13, 2)]),
+    ]
+    assert longest_gap(replies, since=9.5) == 5
+
+
+@pytest.mark.parametrize(
+    ("first_token", "slow_gaps", "expected"), [(1.9, 1, True), (1.9, 4, False), (2.1, 0, False)]
+)
+def test_goodput_judges_the_99th_percentiles(first_token, slow_gaps, expected):
+    times = [first_token + 0.01 * i + 0.2 * min(i, slow_gaps) for i in range(300)]
+    reply = Reply(arrivals=[(time, i + 1) for i, time in enumerate(times)])
+    assert goodput.is_in_time([reply]) == expected
+
+
+@pytest.mark.parametrize("limit", [0.1, 0.4, 3.0, 15.0])
+def test_goodput_is_the_highest_rate_that_passed(limit):
+    async def passes(rate):
+        return rate <= limit
+
+    found = asyncio.run(goodput.highest_rate(passes))
+    assert limit / 1.07 < found <= limit if limit > goodput.RATES[0] else found == 0
+
+
+def test_every_server_gets_the_same_mixed_arrivals():
+    arrivals = goodput.draw_arrivals(rate=3, seconds=12)
+    times, prompts, outputs = zip(*arrivals, strict=True)
+    assert arrivals == goodput.draw_arrivals(rate=3, seconds=12)
+    assert len(times) == 36 and times[0] == 0 and 10 < times[-1] < 12
+    assert (min(prompts), max(prompts), min(outputs), max(outputs)) == (64, 2048, 32, 256)
+
+
 def test_speed_ups_are_judged_against_their_targets():
     ours = server("ours", {"decode-1": [6.0, 6.5, 5.9], "pool": [30_000]})
     text = report(run(ours, server("baseline", {"decode-1": [7.5], "pool": [20_000]})))
-    assert "| 6.00 | 5.90 to 6.50 | 3 | 88% | 7.50 | 1.25× | 1.12×, met |" in text
-    assert "| 20,000 | 1.50× | 1.85×, missed |" in text
+    assert "| 6.00 | 5.90 to 6.50 | 3 | 88% | 7.50 | 1.25× | 1.19×, met |" in text
+    assert "| 20,000 | 1.50× | 1.9×, missed |" in text
     assert "another run" not in text
 
 

@@ -14,6 +14,9 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MOCK = shlex.join([sys.executable, str(Path(__file__).with_name("mock_server.py"))])
+QUICK_WORKLOADS = (
+    "pool,decode-1,decode-1-long,prefill-128,prefill-2048,decode-32,chat,samples,burst"
+)
 
 
 def command(folder, *options):
@@ -57,7 +60,7 @@ def full_run(tmp_path_factory):
         folder,
         *("--server", f"ours=MARKER='a b' {MOCK} --journal {folder}/ours --incremental"),
         *("--baseline", f"{MOCK} --journal {folder}/baseline --fault exit --fault-at 1024"),
-        *("--repeats", "1"),
+        *("--repeats", "1", "--workloads", QUICK_WORKLOADS),
     )
     assert done.returncode == 0, done.stdout + done.stderr
     return folder, servers
@@ -141,6 +144,18 @@ def test_the_run_goes_on_after_a_fault(tmp_path, fault, status, cause, starts):
     assert statuses(servers["ours"]) == {"decode-1-long": status, "prefill-128": "ok"}
     assert cause in servers["ours"]["workloads"]["decode-1-long"]["error"]
     assert [is_gone(start["pid"]) for start in journal(tmp_path / "j", "pid")] == [True] * starts
+
+
+def test_a_stall_is_seen_by_the_streams_and_by_the_prompt(tmp_path):
+    done, servers = bench(
+        tmp_path,
+        *("--server", f"ours={MOCK} --incremental --freeze-at 4096", "--no-render"),
+        *("--workloads", "stall,stall-first-token", "--repeats", "1"),
+    )
+    assert done.returncode == 0, done.stdout
+    assert [each["values"][0] >= 950 for each in servers["ours"]["workloads"].values()] == [
+        True
+    ] * 2
 
 
 def test_a_server_that_does_not_start_costs_only_its_own_rows(tmp_path):

@@ -8,7 +8,7 @@ import re
 import pytest
 from safetensors.torch import load_file
 
-from support import drafts, embeds, parallel, scenarios, speculation
+from support import drafts, embeds, parallel, scenarios, speculation, turns
 from support.checkpoints import SHAPE, write_files
 from support.drafts import WORDS
 from support.parity import FLOAT32, assert_close
@@ -62,6 +62,11 @@ def servers(tmp_path_factory):
 def served(servers, request):
     server = servers(request.param)
     return server, Reference(server.model)
+
+
+@serving("ngram")
+def test_streams_decode_between_short_chunks(served):
+    turns.check_turns(*served, FLOAT32)
 
 
 @serving(*QUICK, slow=SPLIT)

@@ -1,0 +1,80 @@
+"""A long prompt does not freeze the streams that are decoding."""
+
+from types import SimpleNamespace
+
+import pytest
+from sglang.srt.scale_seq.turns.chunks import turn_tokens
+
+from benchmarks import shapes
+from support import scenarios, soak, turns
+from support.checkpoints import write_checkpoint
+from support.parity import FLOAT32
+from support.reference import Reference
+from support.server import Server
+
+CHUNK, POOL = 96, 640
+FLAGS = f"--chunked-prefill-size {CHUNK} --decode-log-interval 1 {scenarios.SMALL_POOL} {POOL}"
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), 4)
+
+
+@pytest.fixture(
+    scope="module",
+    params=[
+        "--page-size 4",
+        pytest.param("--disable-overlap-schedule --disable-radix-cache", marks=pytest.mark.slow),
+    ],
+)
+def server(request, model, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("turns")
+    with Server(model, folder, f"{FLAGS} {request.param}", env=soak.ENV) as server:
+        yield server
+
+
+def test_streams_decode_between_short_chunks(server, model):
+    turns.check_turns(server, Reference(model), FLOAT32)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "new_tokens", "stream"),
+    [((4 * CHUNK,), (2,), True), ((8, 4 * CHUNK - 8), (9, 2), False)],
+    ids=["alone", "no-stream"],
+)
+def test_chunks_stay_whole_if_no_stream_waits(server, model, lengths, new_tokens, stream):
+    passes = turns.run_together(server, Reference(model), FLOAT32, lengths, new_tokens, stream)
+    assert passes[:4] == [CHUNK] * 4
+
+
+def test_streams_leave_room_for_the_rest_of_a_prompt(server, model):
+    """At some of these lengths the prompt only just fits beside them, and their pages run out."""
+    reference = Reference(model)
+    for length in range(POOL - 140, POOL - 50, 14):
+        lengths, new_tokens = (*[4] * 8, length), (*[7] * 8, 1)
+        turns.run_together(server, reference, FLOAT32, lengths, new_tokens)
+
+
+@pytest.mark.slow
+def test_turns_can_be_switched_off(model, tmp_path):
+    with Server(model, tmp_path, FLAGS, env={"SGLANG_SCALE_SEQ_TURNS": "off"}) as server:
+        lengths = (8, 4 * CHUNK - 8)
+        passes = turns.run_together(server, Reference(model), FLOAT32, lengths, (9, 2))
+    assert passes[:4] == [CHUNK] * 4
+
+
+@pytest.mark.parametrize(
+    ("context", "tokens"), [(0, 688), (2048, 416), (4096, 288), (20480, 80), (131072, 16)]
+)
+def test_a_turn_of_the_8b_shape_shrinks_with_the_context(context, tokens):
+    config = SimpleNamespace(
+        architectures=["Qwen3ScaleSeqForCausalLM"],
+        scale_seq_times=7,
+        hidden_size=shapes.HIDDEN_SIZE,
+        intermediate_size=shapes.MLP_SIZE,
+        num_attention_heads=shapes.QUERY_HEADS,
+        num_key_value_heads=8,
+        head_dim=shapes.HEAD_SIZE,
+    )
+    assert turn_tokens(config, chunk=1024, page=16, context=context) == tokens
