@@ -20,8 +20,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 _SERVER_HELP = (
     "NAME[@STREAMS][=HOW]; repeat it for more servers. HOW is the URL of a running server, or "
     "'[VAR=value ...] [PROGRAM] [--flag ...]', where PROGRAM defaults to this Python's sglang. "
-    "One stream is stock Qwen3. Without HOW, w4a16 and fp8-block are quantised checkpoints with "
-    "FP8 KV. Default: ours."
+    "One stream is stock Qwen3. Without HOW, fp8, fp8-block and w4a16 have quantised weights "
+    "and FP8 KV. Default: ours."
 )
 _BASELINE_HELP = (
     "The command that launches the published patch, or its URL. It runs last, with its published "

@@ -107,10 +107,10 @@ def test_speed_ups_are_judged_against_their_targets():
     assert "another run" not in text
 
 
-def test_fp8_has_no_floor_and_no_target():
+def test_fp8_has_no_floor_and_targets_of_its_own():
     fp8 = server("fp8", {"decode-1": [5.0]}, kv_cache_dtype="fp8_e4m3")
     text = report(run(fp8, server("baseline", {"decode-1": [7.5]})))
-    assert "| 5.00 |  | 1 |  | 7.50 | 1.50× |  |" in text
+    assert "| 5.00 |  | 1 |  | 7.50 | 1.50× | 1.95×, missed |" in text
 
 
 def test_a_baseline_must_match_in_streams_and_card():
