@@ -18,11 +18,11 @@ def ints(values, device):
     return torch.tensor(values, dtype=torch.int32, device=device)
 
 
-def make_batch(pages, kv_rows, q_rows, device):
+def make_batch(pages, kv_rows, q_rows, device, **fields):
     width = max(map(len, pages))
     table = ints([row + [0] * (width - len(row)) for row in pages], device)
     starts = ints([0, *itertools.accumulate(q_rows)], device)
-    return RowBatch(table, ints(kv_rows, device), starts, max(q_rows))
+    return RowBatch(table, ints(kv_rows, device), starts, max(q_rows), **fields)
 
 
 def plan(batch, **options):
@@ -39,6 +39,8 @@ def plain_attention(q, cache, batch):
         k, v = (x.repeat_interleave(HEADS // KV_HEADS, 1) for x in (k, v))
         scores = torch.einsum("qhd,khd->hqk", q[start:end].double(), k) / HEAD_DIM**0.5
         hidden = torch.ones_like(scores[0]).triu(len(k) - (end - start) + 1).bool()
+        if batch.window_rows:
+            hidden |= torch.ones_like(hidden).tril(len(k) - (end - start) - batch.window_rows)
         results.append(
             torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -1e9).softmax(-1), v)
         )
@@ -67,13 +69,30 @@ def test_page_table(device, page_size):
     assert kv_rows.tolist() == (3 * lengths).tolist()
 
 
+@pytest.mark.parametrize("page_size", [1, 4])
+def test_a_windows_page_table_starts_at_its_first_page(device, page_size):
+    slots = torch.arange(3 * 64, device=device).view(3, 64).int()
+    to_pool = torch.arange(3 * 64, device=device) + 1000
+    table, kv_rows = ints([[-1] * 24] * 2, device), ints([0, 0], device)
+    requests, lengths = torch.tensor([[2, 1], [50, 6]], device=device)
+    window = ints([0, 3 * 8, 3 * 9], device), 11  # 8 new tokens, and 1
+    fill_page_table(table, kv_rows, slots, requests, lengths, page_size, 3, window, to_pool)
+    first = (50 - 8 - 11) // page_size * page_size
+    for row, held in zip(table.tolist(), (slots[2, first:50], slots[1, :6]), strict=True):
+        pages = ((held[::page_size] + 1000) // page_size).tolist()
+        assert row == pages + [-1] * (24 - len(pages))
+    assert kv_rows.tolist() == [3 * (50 - first), 3 * 6]
+
+
 @pytest.mark.parametrize("num_splits", [1, 5])
-@pytest.mark.parametrize("page_rows", [3, 64])
-def test_paged_attention(device, dtype, assert_close, page_rows, num_splits):
+@pytest.mark.parametrize(
+    ("page_rows", "window_rows"), [(3, None), (64, None), (3, 1), (3, 70), (64, 33)]
+)
+def test_paged_attention(device, dtype, assert_close, page_rows, window_rows, num_splits):
     kv_rows, q_rows = [3, 129, 75, 64], [3, 3, 45, 1]
     free = random.Random(0).sample(range(100), 100)
     pages = [[free.pop() for _ in range(-(-rows // page_rows))] for rows in kv_rows]
-    batch = make_batch(pages, kv_rows, q_rows, device)
+    batch = make_batch(pages, kv_rows, q_rows, device, window_rows=window_rows)
     q, cache, out = random_inputs(batch, 100, page_rows, device, dtype)
     splits = {"num_splits": num_splits, "split_rows": ints(32, device)} if num_splits > 1 else {}
     plan(batch, **splits)(q, cache, out)

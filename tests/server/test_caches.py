@@ -1,7 +1,7 @@
 """Every cache class frees whole wide slots: all rows of a token, and none of its neighbour's.
 
-The soak and the limits drive the classes that a server can have. A config with a sliding window
-is refused, so the sliding-window classes are given a wide pool here, in this process.
+The soak and the limits drive the classes that a server can have. Here each class is given a wide
+pool in this process, where its rows can be marked and counted.
 """
 
 import importlib

@@ -134,8 +134,9 @@ def test_a_field_that_the_model_does_not_implement(tmp_path, usual, name, value)
 @pytest.mark.parametrize(
     ("config", "word"),
     [
-        (WINDOW, "sliding"),
-        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding"),
+        (WINDOW | {"sliding_window": 0}, "sliding_window is 0"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "there is no window"),
+        (WINDOW | {"layer_types": ["full_attention", "linear_attention"]}, "layer_types[1]"),
         ({"layer_types": ["full_attention"]}, "layer_types has 1"),
         ({"rope_scaling": {"rope_type": "dynamic", "factor": 2.0}}, '"dynamic"'),
         ({"rope_scaling": {"rope_type": "yarn"}}, "without a factor"),

@@ -147,6 +147,15 @@ def test_three_rounds_of_speculation_reach_every_draft_and_no_refused_flag(seed)
     assert not any("flashinfer" in plan.flags or "--enable-" in plan.flags for plan in plans)
 
 
+@pytest.mark.parametrize("seed", range(20))
+def test_rounds_draw_windows_where_they_are_served(seed):
+    assert sum(bool(draw_plan(seed, number, "cpu").config) for number in (1, 2, 3)) == 1
+    usual = [draw_plan(seed, number, "cuda") for number in range(1, 10)]
+    asked = [draw_plan(seed, number, "cuda", windows=True) for number in (1, 2)]
+    assert {plan.config["max_window_layers"] for plan in asked} == {0, 1}
+    assert not any("flashinfer" in plan.flags for plan in usual + asked if plan.config)
+
+
 @pytest.mark.slow
 def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path, monkeypatch):
     monkeypatch.delenv("PYTEST_CURRENT_TEST")  # so that servers start as under `make soak`

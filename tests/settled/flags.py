@@ -64,6 +64,9 @@ TESTED = {
         model_path trust_remote_code device dtype page_size chunked_prefill_size max_total_tokens
         disable_radix_cache disable_overlap_schedule schedule_conservativeness
     """,
+    "server/test_windows.py::test_matches_the_reference": (
+        "disable_hybrid_swa_memory swa_full_tokens_ratio"
+    ),
     "server/test_mixed_chunks.py::test_decoding_beside_a_long_prompt": "enable_mixed_chunk",
     "server/test_budgets.py::test_defaults_follow_rows": "max_prefill_tokens max_running_requests",
     "server/test_budgets.py::test_the_reserve_counts_rows": "mem_fraction_static",

@@ -41,9 +41,10 @@ def write_target(folder, streams, **overrides):
     return write_qwen3(folder, checkpoints.make_config(streams, **overrides), seed=0)
 
 
-def write_target_for(algorithm, folder, streams):
+def write_target_for(algorithm, folder, streams, **overrides):
     """EAGLE3 reads three distinct layers only in a model of eight."""
-    return write_target(folder, streams, num_hidden_layers=8 if algorithm == "EAGLE3" else 2)
+    num_layers = 8 if algorithm == "EAGLE3" else 2
+    return write_target(folder, streams, num_hidden_layers=num_layers, **overrides)
 
 
 def write_standalone(folder, **overrides):

@@ -31,6 +31,8 @@ class Flags:
     quantization: str | None = None
     tp_size: int = 1
     mem_fraction_static: float | None = None
+    swa_full_tokens_ratio: float | None = None
+    disable_hybrid_swa_memory: bool = False
 
     @property
     def has_fp8_kv(self) -> bool:
@@ -40,7 +42,7 @@ class Flags:
         """Those that were given, as the server takes them."""
         given = [(f.name, getattr(self, f.name)) for f in fields(self)]
         return " ".join(
-            f"--{name.replace('_', '-')} {shlex.quote(str(value))}"
+            f"--{name.replace('_', '-')}" + f" {shlex.quote(str(value))}" * (value is not True)
             for name, value in given
             if value != getattr(DEFAULTS, name)
         )
@@ -101,14 +103,22 @@ def page_tokens(config: ModelConfig) -> int:
     return _PAGE_ROWS // config.num_streams if _PAGE_ROWS % config.num_streams == 0 else 16
 
 
+def _forward_tokens(config: ModelConfig, card_gib: float) -> int:
+    return next(rows for limit, rows in _FORWARD_ROWS if card_gib < limit) // config.num_streams
+
+
+def chunk(config: ModelConfig, card_gib: float) -> int:
+    """The default --chunked-prefill-size."""
+    page = page_tokens(config)
+    return max(_forward_tokens(config, card_gib) // page, 1) * page
+
+
 def static_fraction(config: ModelConfig, card_gib: float, flags: Flags = DEFAULTS) -> float:
     """The card's share for weights and the pool: sglang's reserve, at our default budgets."""
     if flags.mem_fraction_static is not None:
         return flags.mem_fraction_static
-    n, page = config.num_streams, page_tokens(config)
-    forward_tokens = next(rows for limit, rows in _FORWARD_ROWS if card_gib < limit) // n
-    chunk_tokens = max(forward_tokens // page, 1) * page
-    largest_decode_graph = min(2048 // n, 256, forward_tokens // 4)
+    n, chunk_tokens = config.num_streams, chunk(config, card_gib)
+    largest_decode_graph = min(2048 // n, 256, _forward_tokens(config, card_gib) // 4)
     prefill_graphs = {min(-(-rows // n), chunk_tokens) for rows in _PREFILL_GRAPH_ROWS}
     reserve_mib = 512 + 1.5 * max(chunk_tokens * n, 2048) + 128 * flags.tp_size
     reserve_mib += 2 * largest_decode_graph + 8 * len(prefill_graphs)

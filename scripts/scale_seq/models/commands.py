@@ -41,6 +41,10 @@ from scale_seq.stack.series import Stack
     "--tp-size", "--tp", type=click.IntRange(1, 1024), default=1, help="As for the server."
 )
 @click.option("--mem-fraction-static", type=click.FloatRange(0.01, 1), help="As for the server.")
+@click.option(
+    "--swa-full-tokens-ratio", type=click.FloatRange(0, 1, min_open=True), help="As for the server."
+)
+@click.option("--disable-hybrid-swa-memory", is_flag=True, help="As for the server.")
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 @patches_option
 def doctor_command(
@@ -59,7 +63,8 @@ def doctor_command(
     from scale_seq.models.capacity import Flags
     from scale_seq.models.doctor import diagnose
 
-    if any(math.isnan(value or 0) for value in (gpu_memory, flags["mem_fraction_static"])):
+    sizes = (gpu_memory, flags["mem_fraction_static"], flags["swa_full_tokens_ratio"])
+    if any(math.isnan(value or 0) for value in sizes):
         raise ToolError("nan is no size. Give a number.")
     diagnosis = diagnose(stack, model, target, gpu_memory, Flags(**flags))
     click.echo(json.dumps(diagnosis.as_json(), indent=2) if as_json else diagnosis)

@@ -10,6 +10,7 @@ from typing import Any
 
 from scale_seq.errors import ToolError
 from scale_seq.models.draft import is_vacant, workspace
+from scale_seq.models.model_config import check_fields
 from scale_seq.models.shards import Origins, write_shards
 from scale_seq.models.source import ARCHITECTURE, CONFIG, Source, open_source, table_name
 
@@ -90,6 +91,8 @@ def _config(source: Source, num_streams: int) -> dict[str, Any]:
     }
     if num_streams == source.num_streams:
         return config
+    if window := check_fields(source.config).window:  # it counts rows, and spans the same tokens
+        config["sliding_window"] = -(-window.rows * num_streams // source.num_streams)
     # Rows advance n positions a token. This keeps tokens as far apart as they were in training.
     factor, context_tokens = _linear_rope(source)
     factor *= num_streams / source.num_streams

@@ -15,6 +15,7 @@ from scale_seq.models.model_config import ModelConfig, read_model_config
 from scale_seq.models.quantised import Host, check_quantised
 from scale_seq.models.rules import NoWeights, checkpoint, reporting
 from scale_seq.models.tensors import check_tensors, has_copied_tables
+from scale_seq.models.window_capacity import Pools, estimate_pools
 
 _GPU_HEAD_SIZES = (64, 128)
 _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
@@ -36,6 +37,9 @@ def check_model(
     is_servable = False
     with diagnosis.checking("model"):
         is_servable = _check_files(diagnosis, file, config, on_hub=not Path(launched).is_dir())
+    if config.window:
+        diagnosis.model["window"] = config.window._asdict()
+        diagnosis.add(OK, "model", str(config.window))
     fits = _check_flags(diagnosis, config, card_gib, flags)
     flags = check_quantised(diagnosis, config, card_gib is not None, flags, host or Host())
     if card_gib is None:
@@ -115,6 +119,9 @@ def _check_capacity(
 ) -> bool:
     num_tokens = capacity.estimate_pool_tokens(config, card_gib, flags)
     context_tokens = flags.context_length or config.max_tokens
+    num_contexts = num_tokens // context_tokens
+    if pools := estimate_pools(config, card_gib, flags):
+        num_tokens, num_contexts = pools.full_tokens, pools.requests_at_once(context_tokens)
     kv_bytes, table_bytes = (
         capacity.kv_bytes_per_token(config, flags),
         capacity.host_table_bytes(config),
@@ -123,7 +130,7 @@ def _check_capacity(
     diagnosis.capacity = {
         "pool_tokens": num_tokens,
         "longest_request_tokens": min(num_tokens, context_tokens),
-        "full_contexts": num_tokens // context_tokens,
+        "full_contexts": num_contexts,
         "kv_bytes_per_token": kv_bytes,
         "weight_bytes": weight_bytes,
         "host_table_bytes": table_bytes,
@@ -140,19 +147,33 @@ def _check_capacity(
         way_out = "Use a larger card, or raise --tp-size."
         diagnosis.add(FAIL, "capacity", f"{fault} leave no KV pool in {card}. {way_out}")
         return False
+    cost = f"at {kv_bytes:,} KV bytes a token"
+    if pools:
+        cost = f"{pools.window_tokens:,} of them in a window,"
     diagnosis.add(
         OK,
         "capacity",
-        f"an estimated {num_tokens:,} tokens fit in {card}, at {kv_bytes:,} KV bytes a token "
+        f"an estimated {num_tokens:,} tokens fit in {card}, {cost} "
         f"beside {weights}; the tables take {table_bytes / GIB:.1f} GiB of host memory",
     )
+    if pools:
+        diagnosis.capacity["window_pool_tokens"] = pools.window_tokens
+        diagnosis.capacity["kv_bytes_per_token_past_window"] = pools.full_bytes
+        diagnosis.add(OK, "capacity", _describe_saving(pools, min(num_tokens, context_tokens)))
     if num_tokens < context_tokens:
         diagnosis.add(WARN, "capacity", "the pool, not the context, will limit a request's length")
     elif flags.context_length:
         diagnosis.add(
             OK,
             "capacity",
-            f"requests of {context_tokens:,} tokens that fit at once: "
-            f"{num_tokens // context_tokens:,}",
+            f"requests of {context_tokens:,} tokens that fit at once: {num_contexts:,}",
         )
     return True
+
+
+def _describe_saving(pools: Pools, num_tokens: int) -> str:
+    unfreed = num_tokens * (pools.full_bytes + pools.window_bytes)
+    return (
+        f"a request of {num_tokens:,} tokens holds {pools.request_bytes(num_tokens) / GIB:.2f} GiB "
+        f"of KV, where without the window it would hold {unfreed / GIB:.2f}"
+    )

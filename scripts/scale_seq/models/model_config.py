@@ -42,6 +42,7 @@ class ModelConfig:
     # All of RoPE's settings in one `rope_parameters`, however the file spells them.
     rope: dict[str, Any] = field(default_factory=lambda: {"rope_type": "default"}, compare=False)
     quantization_config: dict[str, Any] | None = field(default=None, compare=False)
+    window: Any = None  # the rules' `Window`, if any layer has one
 
     def for_rules(self) -> Any:
         """The shape, as the rules about tensors take it."""
@@ -83,6 +84,7 @@ def check_fields(fields: dict[str, Any]) -> ModelConfig:
         max_tokens=config.context_tokens,
         rope=config.rope_parameters,
         quantization_config=config.stored_quantization,
+        window=config.window,
         **{ours: getattr(config, theirs) for ours, theirs in _NAMES.items()},
     )
 

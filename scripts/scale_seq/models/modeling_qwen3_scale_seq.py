@@ -3,6 +3,7 @@
 
 A token becomes n rows, one from each embedding table, and the head reads the last. Whatever goes
 in or comes out counts tokens: ids, masks, positions, labels, logits, hidden states and the cache.
+Only the config's `sliding_window` counts rows.
 
 This file is copied into checkpoints, so it imports only torch and transformers.
 """
@@ -40,12 +41,13 @@ class Qwen3ScaleSeqConfig(Qwen3Config):
 class _RowCache:
     """Shows the layers a cache in rows. The cache itself holds a token's n rows in one entry.
 
-    So its length, `crop` and a static cache's size all count tokens, as `generate` assumes.
+    So its length, `crop` and a static cache's size all count tokens, as `generate` assumes. It
+    takes a sliding window for tokens too, so it keeps more than the masks, in rows, let through.
     """
 
     def __init__(self, cache: Cache, num_streams: int) -> None:
         self.cache, self.num_streams = cache, num_streams
-        self.is_compileable = cache.is_compileable
+        self.is_compileable, self.is_sliding = cache.is_compileable, cache.is_sliding
 
     def update(
         self, keys: torch.Tensor, values: torch.Tensor, layer_idx: int
@@ -103,8 +105,6 @@ class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
     _auto_class: Any = "AutoModel"
 
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
-        if set(config.layer_types or ()) != {"full_attention"}:
-            raise ValueError("Hidden Decoding has no sliding window; set use_sliding_window false.")
         super().__init__(config)
         self.num_streams = config.scale_seq_times + 1
         self.scale_seq_embed_tokens_list = nn.ModuleList(

@@ -32,6 +32,7 @@ def _parse_arguments():
     add("--streams", type=int, help="n, the rows of a token; default: drawn for each round")
     add("--speculation", action="store_true", help="draw a draft for each round")
     add("--lora", action="store_true", help="serve adapters that come and go")
+    add("--windows", action="store_true", help="give every round a sliding window, not a third")
     add("--rounds", type=int, help="default: one for 2,250 requests on a GPU, else for 1,250")
     add("--round", type=int, help="run only this round, counted from 1")
     add("--jobs", type=int, help="rounds side by side; default: two for three cores")
@@ -57,7 +58,7 @@ def _command(args, number):
     given = {name: getattr(args, name) for name in ("requests", "seed", "rounds", "streams")}
     given["round"] = number
     words = [f"--{name} {value}" for name, value in given.items() if value is not None]
-    words += [f"--{name}" for name in ("speculation", "lora") if getattr(args, name)]
+    words += [f"--{name}" for name in ("speculation", "lora", "windows") if getattr(args, name)]
     words += ["--", shlex.join(args.flags)] if args.flags else []
     return f"make soak ARGS={shlex.quote(' '.join(words))}"
 
@@ -71,12 +72,8 @@ def _write_json(args, rounds, total):
 def main():
     args, start = _parse_arguments(), time.time()
     numbers = [args.round] if args.round else range(1, args.rounds + 1)
-    plans = [
-        draw_plan(
-            args.seed, number, args.device, args.streams, args.flags, args.speculation, args.lora
-        )
-        for number in numbers
-    ]
+    given = (args.device, args.streams, args.flags, args.speculation, args.lora, args.windows)
+    plans = [draw_plan(args.seed, number, *given) for number in numbers]
     for plan in plans:
         plan.num_requests = len(range(plan.number - 1, args.requests, args.rounds))
         plan.command = _command(args, plan.number)

@@ -3,11 +3,12 @@
 import argparse
 import math
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from support.scenarios import SMALL_POOL
 from support.server import ADMIN
 from support.soak.shelf import ROOM
+from support.windows import window
 
 _FEATURES = "--enable-return-hidden-states --enable-streaming-session"
 # FlashInfer would compile its sampler in the middle of the traffic.
@@ -68,6 +69,14 @@ SPECULATION = {
     "--speculative-num-draft-tokens": [2, 4, 4, 6],
     "SGLANG_SCALE_SEQ_SPECULATE": ["always", "auto"],
 }
+WINDOWS = {
+    "window rows": [3, 23, 61, 64, 150],
+    "first layer with the window": [0, 1],
+    "--swa-full-tokens-ratio": [0.01, 0.01, 0.5, False],  # the first gives the smallest pool
+    "--disable-hybrid-swa-memory": [False, False, False, False, True],
+    "SGLANG_SWA_EVICTION_INTERVAL": ["1", "8", "8", "32"],
+}
+_HAS_WINDOW = [True, False, False]
 _NOT_WITH_SPECULATION = """--enable-mixed-chunk --enable-return-hidden-states
 --enable-streaming-session --enable-hierarchical-cache"""
 LORA = {ROOM: [True], "--max-loras-per-batch": [2, 3, 3], "--max-loaded-loras": [False, 3]}
@@ -82,6 +91,7 @@ class Plan:
     streams: int
     flags: str
     env: dict
+    config: dict = field(default_factory=dict)  # what differs in the checkpoint
     num_requests: int = 0
     command: str = ""  # that repeats it
     deadline: float = math.inf  # by `time.time`
@@ -92,11 +102,15 @@ class Plan:
         return _read(self.flags.split()).speculative_algorithm
 
     def __str__(self):
-        switches = [f"{k}={v}" for k, v in self.env.items() if k.startswith("SGLANG_SCALE_SEQ")]
+        ours = ("SGLANG_SCALE_SEQ", "SGLANG_SWA")
+        switches = [f"{k}={v}" for k, v in self.config.items()]
+        switches += [f"{k}={v}" for k, v in self.env.items() if k.startswith(ours)]
         return f"Round {self.number}: n={self.streams} {' '.join([*switches, self.flags])}"
 
 
-def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=False, lora=False):
+def draw_plan(
+    seed, number, device, streams=None, fixed_flags=(), speculation=False, lora=False, windows=False
+):
     """The server of the round `number`, from 1. What is drawn gives way to what is fixed."""
     fixed_flags = " ".join(fixed_flags).split()
     fixed = _read(fixed_flags)
@@ -104,10 +118,15 @@ def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=Fa
     if speculation := speculation or fixed.speculative_algorithm:
         decks |= SPECULATION | {name: [False] for name in _NOT_WITH_SPECULATION.split()}
     if device == "cuda" and (
-        speculation or fixed.kv_cache_dtype or fixed.enable_deterministic_inference
+        speculation or windows or fixed.kv_cache_dtype or fixed.enable_deterministic_inference
     ):
         decks["--attention-backend"] = ["fa3", "triton"]
     drawn = {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in decks.items()}
+    config, backend = {}, fixed.attention_backend or drawn.get("--attention-backend")
+    if windows or (_deal(_HAS_WINDOW, f"{seed} window", number - 1) and backend != "flashinfer"):
+        drawn |= {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in WINDOWS.items()}
+        first_layer = drawn.pop("first layer with the window")
+        config = window(drawn.pop("window rows"), max_window_layers=first_layer)
     drawn_streams = drawn.pop("streams")
     streams = streams or drawn_streams
     if device == "cuda" and number % 2:
@@ -123,7 +142,7 @@ def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=Fa
         drawn["--enable-hierarchical-cache"] = False
     if fixed.enable_hierarchical_cache or drawn.get("--enable-hierarchical-cache"):
         drawn["--disable-radix-cache"] = False
-    env = ENV | {name: drawn.pop(name) for name in decks if name.startswith("SGLANG_")}
+    env = ENV | {name: drawn.pop(name) for name in list(drawn) if name.startswith("SGLANG_")}
     words = [
         name if value is True else f"{name} {value}"
         for name, value in drawn.items()
@@ -133,7 +152,8 @@ def draw_plan(seed, number, device, streams=None, fixed_flags=(), speculation=Fa
         chunk = fixed.chunked_prefill_size or chunk
         sizes = [str(size) for size in (4, 8, 16, 32, 64, 128) if size <= max(chunk, 4)]
         words += [_GPU, "--cuda-graph-bs-prefill", *sizes]
-    return Plan(number, f"{seed} {number}", device, streams, " ".join(words + fixed_flags), env)
+    flags = " ".join(words + fixed_flags)
+    return Plan(number, f"{seed} {number}", device, streams, flags, env, config)
 
 
 def _deal(deck, seed, index):
@@ -150,5 +170,6 @@ def _read(flags):
         parser.add_argument(f"--{name}", action="store_true")
     parser.add_argument("--enable-deterministic-inference", action="store_true")
     parser.add_argument("--kv-cache-dtype")
+    parser.add_argument("--attention-backend")
     parser.add_argument("--speculative-algorithm", type=str.upper)
     return parser.parse_known_args(flags)[0]

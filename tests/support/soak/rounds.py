@@ -86,8 +86,8 @@ def _run_round(plan, folder, sender):
 def _write_models(plan, folder):
     """The checkpoint, and the flags with those that name its draft."""
     if not plan.draft:
-        return write_checkpoint(folder / "model", plan.streams), plan.flags
-    model = drafts.write_target_for(plan.draft, folder / "model", plan.streams)
+        return write_checkpoint(folder / "model", plan.streams, **plan.config), plan.flags
+    model = drafts.write_target_for(plan.draft, folder / "model", plan.streams, **plan.config)
     return model, f"{drafts.prepare(plan.draft, folder / 'draft')} {plan.flags}"
 
 

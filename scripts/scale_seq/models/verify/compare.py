@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from scale_seq.errors import ToolError
+from scale_seq.models.model_config import check_fields
 from scale_seq.models.source import open_source
 from scale_seq.models.verify.report import Gap, Phase, Report
 from scale_seq.models.verify.rounding import Precision
@@ -58,6 +59,11 @@ def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
         report.notes.append("This precision moves the scores so far that only gross faults show.")
     if len(transcript.token_ids) < num_tokens:
         report.notes.append(f"The server has room for only {len(transcript.token_ids)} tokens.")
+    window = check_fields(source.config).window
+    if window and len(transcript.token_ids) < (enough := 2 * window.reach(source.num_streams)):
+        report.notes.append(
+            f"The prefill fits the sliding window, so that needs --tokens {enough} to be checked."
+        )
     return report
 
 

@@ -35,12 +35,16 @@ def score(
         with torch.device("meta"):
             layer = qwen3.Qwen3DecoderLayer(config, index)
         _load(layer, weights, f"model.layers.{index}")
-        exact = layer(exact, position_embeddings=rotations)  # causal, since it has no mask
+        inputs = {
+            "position_embeddings": rotations,
+            "attention_mask": _mask(layer.self_attn.sliding_window, len(ids) * n),
+        }
+        exact = layer(exact, **inputs)
         if precision.is_exact:
             rounded = exact
         else:
             precision.impose(layer)
-            rounded = layer(rounded, position_embeddings=rotations, past_key_values=precision)
+            rounded = layer(rounded, **inputs, past_key_values=precision)
     del layer
 
     norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
@@ -56,6 +60,13 @@ def _body_config(source: Source) -> Qwen3Config:
     settings = {key: value for key, value in source.config.items() if key not in other_spellings}
     settings |= {"rope_parameters": source.rope, "attn_implementation": "sdpa"}
     return Qwen3Config(**copy.deepcopy(settings))
+
+
+def _mask(window_rows: int | None, num_rows: int) -> torch.Tensor | None:
+    """A layer that gets none is causal."""
+    if window_rows is None or num_rows <= window_rows:
+        return None
+    return torch.ones(1, 1, num_rows, num_rows, dtype=torch.bool).tril_().triu_(1 - window_rows)
 
 
 def _load(module: nn.Module, weights: Weights, prefix: str) -> None:
