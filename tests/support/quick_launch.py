@@ -58,6 +58,7 @@ def _read_card():
 def _answer_for_the_card():
     """sglang's imports ask what the card is. Another process looks, and so spares the driver."""
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"
+    import torch
     from torch import cuda
 
     with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as other:
@@ -68,6 +69,7 @@ def _answer_for_the_card():
 
     cuda.get_device_properties = answering(cuda.get_device_properties, card)
     cuda.current_device = answering(cuda.current_device, 0)
+    torch._C._get_accelerator = answering(torch._C._get_accelerator, torch.device("cuda"))
 
 
 if __name__ == "__main__":
