@@ -4,20 +4,31 @@ import random
 
 import pytest
 
-from support import adapters, mixing, scenarios
+from support import adapters, mixing, quantised, scenarios
 from support.adapters import NAMES, Adapter, Mixed
 from support.colocated import SAVER, Colocated
-from support.fleet import Setup, serving
+from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_weights
 from support.parity import BFLOAT16, assert_matches, gap, random_prompt
 from support.reference import Reference
-from support.server import ADMIN
+from support.server import ADMIN, Server
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("with_lora")]
 
 
 class Adapted(adapters.AtStart, Setup):
     pass
+
+
+class FourBits(Setup):
+    def start(self, folder):
+        recipe = quantised.compressed(quantised.w4a16(128))
+        model = quantised.write(folder / "model", recipe, self.streams)
+        flags = f"{GPU_FLAGS} {adapters.prepare(quantised.plain_twin(model))}"
+        return Server(model, folder, flags, device="cuda")
+
+    def reference(self, server):
+        return Mixed(Reference(quantised.plain_twin(server.model)))
 
 
 POOL = f"{scenarios.SMALL_POOL} 1024"
@@ -30,7 +41,7 @@ EAGER = Adapted(
     "--hicache-size 1 --cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled",
     ADMIN | CASCADE,
 )
-QUANTISED = Adapted("fp8", 2, "--page-size 16 --quantization fp8")
+IN_FP8 = Adapted("fp8", 2, "--page-size 16 --quantization fp8")
 FOR_TRAINING = Adapted("deterministic", 8, f"--enable-deterministic-inference {SAVER}", ADMIN)
 
 
@@ -86,7 +97,7 @@ def test_a_prefix_comes_back_from_the_host_for_its_own_adapter(served):
     assert completion.meta["cached_tokens_details"]["host"] == 160
 
 
-@serving(QUANTISED)
+@serving(IN_FP8)
 def test_adapters_beside_fp8_weights(served):
     server, _ = served
     rng, base = random.Random(0), round_weights(Reference(server.model))
@@ -94,6 +105,13 @@ def test_adapters_beside_fp8_weights(served):
     completions = [c for scenario in ways for c in scenario(adapters.mixing(server), rng)]
     assert_matches(Mixed(base, Adapter.put_beside), completions, FP8)
     assert gap(base, completions).largest > 2 * FP8.largest
+
+
+@serving(FourBits("w4a16", 4))
+def test_adapters_beside_4_bit_weights(served):
+    server, mixed = served
+    for scenario in (scenarios.batch, scenarios.chunks):
+        scenarios.check(scenario, adapters.mixing(server), mixed, BFLOAT16)
 
 
 @serving(FOR_TRAINING)

@@ -7,6 +7,7 @@ import random
 import pytest
 from fastapi import HTTPException
 
+from support.adapters import Adapter
 from support.checkpoints import make_config, make_tensors, write_checkpoint
 from support.colocated import buckets, wrapped
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
@@ -118,3 +119,23 @@ class TestGeneration:
             send(engine, [pickle.dumps(payload)], load_format="flattened_bucket", flush_cache=False)
         engine.resume_memory_occupation(["kv_cache", "cuda_graph"])
         assert_answers(old)
+
+
+@pytest.mark.slow
+def test_adapters(with_lora, tmp_path, monkeypatch):
+    """The adapter is a repository in the Hub's cache."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    adapter, repository, commit = Adapter(4), tmp_path / "models--someone--adapter", "0" * 40
+    adapter.write(write_checkpoint(tmp_path / "model", STREAMS), repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    with start(tmp_path, lora_paths={"first": "someone/adapter"}) as (engine, reference):
+        merged, (prompt,) = adapter.merge(reference), prompts_of(20)
+        tensors = adapter.tensors(tmp_path / "model")
+        assert engine.load_lora_adapter_from_tensors("sent", tensors, adapter.settings).success
+        whole = engine.generate(**generate_body(prompt, 4, lora_path="sent"))
+        stream = engine.generate(**generate_body(prompt, 4, lora_path="first", stream=True))
+        last = next(part for part in stream if part["meta_info"]["finish_reason"])
+        assert_matches(merged, [Completion.parse(prompt, each) for each in (whole, last)], FLOAT32)
+        assert all(engine.unload_lora_adapter(name).success for name in ("first", "sent"))

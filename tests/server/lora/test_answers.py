@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import adapters, mixing, parallel, scenarios, sessions
+from support import adapters, mixing, parallel, quantised, scenarios, sessions
 from support.adapters import AT_START, PROJECTIONS, Adapter
 from support.checkpoints import write_checkpoint
 from support.colocated import Colocated
@@ -121,6 +121,15 @@ def test_embeddings(with_lora, model, mixed, tmp_path, rng):
         replies = answer(server, "/encode", {"input_ids": prompts, "lora_path": adapters.NAMES})
     states = torch.stack([each.states(prompts[0])[-1] for each in mixed.by_name.values()])
     assert_close([reply["embedding"] for reply in replies], torch.nn.functional.normalize(states))
+
+
+@pytest.mark.slow
+def test_beside_a_quantised_checkpoint(with_lora, tmp_path):
+    model = quantised.write(tmp_path / "model", quantised.compressed(quantised.w4a16(128)))
+    plain = quantised.plain_twin(model)
+    with Server(model, tmp_path, adapters.prepare(plain)) as server:
+        mixed = adapters.Mixed(Reference(plain))
+        scenarios.check(scenarios.batch, adapters.mixing(server), mixed, FLOAT32)
 
 
 @pytest.mark.slow
