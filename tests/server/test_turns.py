@@ -49,11 +49,10 @@ def test_chunks_stay_whole_if_no_stream_waits(server, model, lengths, new_tokens
 
 
 def test_streams_leave_room_for_the_rest_of_a_prompt(server, model):
-    """At some of these lengths the prompt only just fits beside them, and their pages run out."""
-    reference = Reference(model)
-    for length in range(POOL - 140, POOL - 50, 14):
-        lengths, new_tokens = (*[4] * 8, length), (*[7] * 8, 1)
-        turns.run_together(server, reference, FLOAT32, lengths, new_tokens)
+    """They fill the first chunk. The prompt then fits beside them, but not once they have grown."""
+    for length in (POOL - 170, POOL - 145):
+        lengths, new_tokens = (*[CHUNK // 8] * 8, length), (*[24] * 8, 1)
+        turns.run_together(server, Reference(model), FLOAT32, lengths, new_tokens)
 
 
 @pytest.mark.slow
