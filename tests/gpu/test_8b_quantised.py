@@ -11,6 +11,7 @@ from benchmarks.shapes import VOCAB_SIZE, W4A16, write_8b_shape
 from models.helpers import edit_config
 from scale_seq.cli import main
 from support.server import Server
+from support.speculation import skip_where_refused
 
 pytestmark = pytest.mark.gpu_8b
 
@@ -22,6 +23,7 @@ SMALL_CARD = "--chunked-prefill-size 256 --max-running-requests 256 --cuda-graph
 
 def test_24_gb_hold_20000_tokens_as_doctor_predicts(tmp_path):
     """This process takes the rest of the card."""
+    skip_where_refused("quantised checkpoints")
     model = write_8b_shape(tmp_path / "model", 8)
     edit_config(model, quantization_config=W4A16)
     flags = "--kv-cache-dtype fp8_e4m3"

@@ -62,6 +62,11 @@ SETUPS = [
 ]
 
 
+@pytest.fixture(scope="module", autouse=True)
+def release():
+    speculation.skip_where_refused("quantised checkpoints")
+
+
 @serving(*SETUPS)
 def test_matches_the_dequantised_model(served, request):
     server, reference = served

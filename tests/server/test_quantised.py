@@ -1,8 +1,8 @@
 """A quantised checkpoint is served as its dequantised model, or refused by name."""
 
-import copy
 import json
 import random
+import shlex
 from dataclasses import replace
 from unittest import mock
 
@@ -10,12 +10,13 @@ import pytest
 import torch
 
 from benchmarks.shapes import W4A16, write_8b_shape
-from models.helpers import scale_seq
+from benchmarks.specs import parse_server
+from models.helpers import edit_config, read_config, scale_seq
 from scale_seq.models.capacity import Flags
 from scale_seq.models.diagnosis import Diagnosis
 from scale_seq.models.model_checks import check_model
 from scale_seq.models.quantised import Host
-from support import quantised, scenarios
+from support import drafts, quantised, scenarios, speculation
 from support.checkpoints import write_files
 from support.folders import ABSENT, assert_stops, changed, doctor, save
 from support.launching import H100_MB, resolve
@@ -46,6 +47,7 @@ STATIC, CHANNELS = compressed(FP8_STATIC), compressed(FP8_CHANNEL)
 
 @pytest.fixture(scope="module", autouse=True)
 def usual(tmp_path_factory):
+    speculation.skip_where_refused("quantised checkpoints")
     folder = tmp_path_factory.mktemp("usual")
     with single_rank(save(folder / "model"), folder):
         yield folder / "model"
@@ -93,6 +95,14 @@ def test_on_two_ranks(tmp_path, flags):
     with Server(model, tmp_path, flags, env=env) as server:
         completions = scenarios.batch(server, random.Random(0))
         assert_matches(Reference(plain_twin(model)), completions, FLOAT32)
+
+
+@pytest.mark.slow
+def test_with_a_plain_draft(tmp_path):
+    model = quantised.write(tmp_path / "model", W4)
+    flags = drafts.prepare("STANDALONE", tmp_path / "draft")
+    with Server(model, tmp_path, flags, env=speculation.ENV) as server:
+        scenarios.check(scenarios.batch, server, Reference(plain_twin(model)), FLOAT32)
 
 
 RAGGED = {"hidden_size": 136, "intermediate_size": 196, "attention_bias": True}
@@ -275,12 +285,24 @@ def test_launches_that_do_not_fit(tmp_path, usual):
     assert words in str(diagnosed(model, host=Host("0.5.20")))
 
 
+@pytest.mark.parametrize(
+    ("name", "scheme"), [("w4a16", "W4A16 in groups of 128"), ("fp8-block", "FP8 by block")]
+)
+def test_the_benchmarks_servers_keep_every_projection_quantised(tmp_path, name, scheme):
+    from sglang.srt.scale_seq import checkpoint
+
+    model, flags = write_8b_shape(tmp_path, 8), shlex.join(parse_server(name, 8).flags)
+    args = resolve(model, flags, gpu_mb=H100_MB)
+    fields = read_config(model) | json.loads(args.json_model_override_args)
+    schemes = checkpoint.gpu_schemes(checkpoint.check_config(fields), 1)
+    assert list(map(str, schemes.values())) == [scheme] * 7 * 36
+    assert args.kv_cache_dtype == "fp8_e4m3"
+
+
 def test_doctor_sizes_the_8b_shape(tmp_path):
     """6,945,767,424 weights take 33/64 of a byte each, beside the head and the norms."""
     file = write_8b_shape(tmp_path, 8) / "config.json"
-    config = json.loads(file.read_text()) | {"quantization_config": copy.copy(W4A16)}
-    config["quantization_config"]["kv_cache_scheme"] = quantised.KV_SCHEME
-    file.write_text(json.dumps(config))
+    edit_config(tmp_path, quantization_config=W4A16 | {"kv_cache_scheme": quantised.KV_SCHEME})
     found = diagnosed(file, 24e9 / 2**30).capacity
     assert found["weight_bytes"] == 6_945_767_424 * 33 // 64 + 2 * (151_936 * 4096 + 308_224)
     assert found["kv_bytes_per_token"] == 8 * 36 * 2 * 1024

@@ -25,11 +25,11 @@ SAMPLINGS = [
 ]
 
 
-def skip_where_refused():
+def skip_where_refused(feature="speculation"):
     from sglang.srt.scale_seq.compat.releases import within
 
     if within(">0.5.17,<1.0.1"):
-        pytest.skip("this release refuses speculation")
+        pytest.skip(f"this release refuses {feature}")
 
 
 def prompt_of_words(rng, num_tokens):
