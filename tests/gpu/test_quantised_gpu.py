@@ -81,5 +81,7 @@ def test_matches_the_dequantised_model(served, request):
         faults.append(setup.reference(server, kv_scales=None))
     for fault in faults:
         assert gap(fault, completions).mean > 4 * setup.tolerance.mean
-    print(scale_seq("verify", server.model, "--url", server.url).stdout)
+    printed = scale_seq("verify", server.model, "--url", server.url).stdout
+    print(printed)
+    assert "only gross faults" not in printed
     server.assert_idle()

@@ -64,10 +64,6 @@ class Precision:
                 part.weight.data = self._quantise(part.weight.data)
                 part.register_forward_pre_hook(lambda _, inputs: self._quantise(inputs[0]))
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
-        """What a layer calls on its KV cache."""
-        return tuple(_round(x, self.kv_cache_dtype or self.dtype) for x in (keys, values))
-
     def _round_result(self, _module: nn.Module, _inputs: Any, result: Any) -> Any:
         return self.round(result) if isinstance(result, torch.Tensor) else result
 
@@ -76,6 +72,19 @@ class Precision:
         name = self.quantization or self.dtype
         scale = x.abs().amax(-1, keepdim=True).clamp(min=1e-30) / torch.finfo(_DTYPES[name]).max
         return _round(x / scale, name) * scale
+
+
+@dataclass(frozen=True)
+class RoundingCache:
+    """Stands in for one layer's KV cache."""
+
+    precision: Precision
+    scales: tuple[float, float]  # of K and of V
+
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *_: Any) -> tuple[torch.Tensor, ...]:
+        name = self.precision.kv_cache_dtype or self.precision.dtype
+        pairs = zip((keys, values), self.scales, strict=True)
+        return tuple(_round(x / scale, name) * scale for x, scale in pairs)
 
 
 def _round(x: torch.Tensor, name: str) -> torch.Tensor:

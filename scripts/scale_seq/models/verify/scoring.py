@@ -12,7 +12,7 @@ from transformers import Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
 from scale_seq.models.source import HEAD, Source, table_name
-from scale_seq.models.verify.rounding import Precision
+from scale_seq.models.verify.rounding import Precision, RoundingCache
 from scale_seq.models.verify.server import Transcript
 from scale_seq.models.verify.weights import Weights
 
@@ -44,7 +44,8 @@ def score(
             rounded = exact
         else:
             precision.impose(layer)
-            rounded = layer(rounded, **inputs, past_key_values=precision)
+            cache = RoundingCache(precision, weights.kv_scales(index))
+            rounded = layer(rounded, **inputs, past_key_values=cache)
     del layer
 
     norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)

@@ -21,6 +21,11 @@ class Weights:
     def has_fp8(self) -> bool:
         return any(scheme.bits == 8 for scheme in self._schemes.values())
 
+    def kv_scales(self, layer: int) -> tuple[float, float]:
+        names = (f"model.layers.{layer}.self_attn.{name}" for name in checkpoint.KV_SCALES)
+        k, v = (self._stored(name).item() if name in self._source.tensors else 1 for name in names)
+        return k, v
+
     def read(self, name: str) -> torch.Tensor:
         """In the file's own dtype, or in float32 if it is dequantised."""
         module = name.removesuffix(".weight")
