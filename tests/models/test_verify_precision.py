@@ -10,7 +10,7 @@ import torch
 from models.helpers import scale_seq
 from scale_seq.models import demo
 from scale_seq.models.verify.server import Server
-from support import fp8
+from support import fp8, quantised
 from support.checkpoints import write_checkpoint
 from support.reference import Reference, ShiftedPositions, SwappedStreams
 
@@ -82,6 +82,15 @@ def test_rounding_matches_and_swapped_streams_do_not(verify, folder, info):
     report = verify(folder, in_precision(Reference(folder), info), info, code=0)
     assert report["worst_gap"] > report["tolerance"]["worst_gap"] / 8
     verify(folder, in_precision(SwappedStreams(folder), info), info, code=1)
+
+
+def test_a_quantised_checkpoint_is_held_to_its_kv_scales(verify, tmp_path):
+    model = quantised.write(tmp_path / "model", quantised.FP8_MIX)
+    info = {"quantization": "compressed-tensors", "kv_cache_dtype": "fp8_e4m3"}
+    for scales, code in ((quantised.kv_scales, 0), (None, 1)):
+        served = in_precision(Reference(quantised.plain_twin(model)), info)
+        fp8.round_kv(served, quantised.E4M3, queries_too=True, scales=scales)
+        assert verify(model, served, info, code=code)["notes"] == []
 
 
 def test_a_server_is_held_to_the_precision_that_it_claims(verify, folder):
