@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from benchmarks.shapes import VOCAB_SIZE, W4A16, write_8b_shape
 from models.helpers import edit_config
 from scale_seq.cli import main
+from scale_seq.models.gpu import first_gpu
 from support.server import Server
 from support.speculation import skip_where_refused
 
@@ -33,9 +34,10 @@ def test_24_gb_hold_20000_tokens_as_doctor_predicts(tmp_path):
     flags += f" {SMALL_CARD} --mem-fraction-static {estimate['mem_fraction_static']}"
     flags += " --load-format dummy --skip-tokenizer-init"
     torch.cuda.empty_cache()
-    ballast = torch.empty(
-        max(0, torch.cuda.mem_get_info()[0] - BUDGET_BYTES), dtype=torch.uint8, device="cuda"
-    )
+    free_bytes, usable_bytes = torch.cuda.mem_get_info()
+    driver_bytes = int(first_gpu().memory_gib * 2**30) - usable_bytes  # part of any card's size
+    num_bytes = max(0, free_bytes - (BUDGET_BYTES - driver_bytes))
+    ballast = torch.empty(num_bytes, dtype=torch.uint8, device="cuda")
     try:
         with Server(model, tmp_path, flags, device="cuda") as server:
             print(f"doctor: {estimate['pool_tokens']} tokens, the server: {server.pool_tokens}")
