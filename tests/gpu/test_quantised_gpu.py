@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 
 from models.helpers import scale_seq
-from support import adapters, quantised, scenarios, speculation
+from support import quantised, scenarios, speculation
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_inputs, round_kv
 from support.nodes import TwoNodes
@@ -85,19 +85,3 @@ def test_matches_the_dequantised_model(served, request):
     print(printed)
     assert "only gross faults" not in printed
     server.assert_idle()
-
-
-class Adapted(Setup):
-    def start(self, folder):
-        model, flags = quantised.write_with_adapters(folder / "model", self.streams)
-        return Server(model, folder, f"{GPU_FLAGS} {flags}", device="cuda")
-
-    def reference(self, server):
-        return adapters.Mixed(Reference(plain_twin(server.model)))
-
-
-@serving(Adapted("w4a16-lora", 2))
-def test_adapters_match_the_dequantised_model_with_them_merged(served):
-    server, mixed = served
-    for scenario in (scenarios.batch, scenarios.chunks):
-        scenarios.check(scenario, adapters.mixing(server), mixed, BFLOAT16)

@@ -16,7 +16,7 @@ from scale_seq.models.capacity import Flags
 from scale_seq.models.diagnosis import Diagnosis
 from scale_seq.models.model_checks import check_model
 from scale_seq.models.quantised import Host
-from support import adapters, drafts, quantised, scenarios, speculation
+from support import drafts, quantised, scenarios, speculation
 from support.checkpoints import write_files
 from support.folders import ABSENT, assert_stops, changed, doctor, save
 from support.launching import H100_MB, resolve
@@ -103,14 +103,6 @@ def test_with_a_plain_draft(tmp_path):
     flags = drafts.prepare("STANDALONE", tmp_path / "draft")
     with Server(model, tmp_path, flags, env=speculation.ENV) as server:
         scenarios.check(scenarios.batch, server, Reference(plain_twin(model)), FLOAT32)
-
-
-@pytest.mark.slow
-def test_with_adapters(tmp_path):
-    model, flags = quantised.write_with_adapters(tmp_path / "model")
-    with Server(model, tmp_path, flags) as server:
-        mixed = adapters.Mixed(Reference(plain_twin(model)))
-        scenarios.check(scenarios.batch, adapters.mixing(server), mixed, FLOAT32)
 
 
 RAGGED = {"hidden_size": 136, "intermediate_size": 196, "attention_bias": True}

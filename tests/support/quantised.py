@@ -10,7 +10,6 @@ from typing import NamedTuple
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 
-from support import adapters
 from support.checkpoints import SHAPE, make_config, make_tensors, write_files
 
 E4M3 = torch.float8_e4m3fn
@@ -114,7 +113,6 @@ W4_MIX = compressed(
     kv_scales=True,
 )
 W4 = compressed(w4a16(128), kv_scales=True)
-ONLY_W4 = compressed(w4a16(128))
 # Each kernel, under both kinds of parallel layer.
 EVERY_KERNEL = compressed(
     w4a16(128),
@@ -184,9 +182,3 @@ def write(folder, recipe, streams=2, shards=3):
     config, plain, stored = make(recipe, streams)
     write_files(plain_twin(folder), config, plain)
     return write_files(folder, config | {"quantization_config": recipe.config}, stored, shards)
-
-
-def write_with_adapters(folder, streams=2):
-    """A 4-bit checkpoint, and the flags that serve `adapters.AT_START` beside it."""
-    model = write(folder, ONLY_W4, streams)
-    return model, adapters.prepare(plain_twin(model))
