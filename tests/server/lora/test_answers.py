@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from support import adapters, mixing, parallel, quantised, scenarios, sessions
+from support import adapters, mixing, parallel, quantised, scenarios, sessions, windows
 from support.adapters import AT_START, PROJECTIONS, Adapter
 from support.checkpoints import write_checkpoint
 from support.colocated import Colocated
@@ -130,6 +130,15 @@ def test_beside_a_quantised_checkpoint(with_lora, tmp_path):
     with Server(model, tmp_path, adapters.prepare(plain)) as server:
         mixed = adapters.Mixed(Reference(plain))
         scenarios.check(scenarios.batch, adapters.mixing(server), mixed, FLOAT32)
+
+
+@pytest.mark.slow
+def test_with_a_sliding_window(with_lora, tmp_path):
+    model = write_checkpoint(tmp_path / "model", 2, **windows.window(24, 0))
+    mixed = adapters.Mixed(Reference(model))
+    with Server(model, tmp_path, f"--chunked-prefill-size 32 {adapters.prepare(model)}") as server:
+        scenarios.check(scenarios.chunks, adapters.mixing(server), mixed, FLOAT32)
+        adapters.check_no_kv_is_shared(server, mixed, FLOAT32)
 
 
 @pytest.mark.slow
