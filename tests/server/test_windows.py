@@ -3,18 +3,21 @@
 import contextlib
 import functools
 import json
+import random
 import shutil
 
 import pytest
 
 from models.helpers import edit_config, scale_seq
+from scale_seq.models.rules import checkpoint
 from support import drafts, mixing, parallel, scenarios, soak, speculation, windows
 from support.checkpoints import write_checkpoint
 from support.colocated import SAVER, Colocated
 from support.pairs import Pair
-from support.parity import FLOAT32, assert_matches, gap
+from support.parity import FLOAT32, assert_matches, gap, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server
+from support.sessions import Chat
 from support.trainer import Trainer, assert_rejected
 from support.windows import window
 
@@ -78,9 +81,42 @@ def test_decoding_beside_a_long_prompt(served):
     mixing.check_decoding_beside_a_long_prompt(*served, FLOAT32)
 
 
+@pytest.mark.slow
+def test_idle_sessions_give_way_to_a_prompt_that_has_begun(tmp_path):
+    """The window pool has room for the prompt's first chunk, and not for a window and a chunk."""
+    if not windows.release_frees():
+        pytest.skip("this release has one pool")
+    model, rng = write_checkpoint(tmp_path / "model", 1, **window(65, 1, 0)), random.Random(0)
+    flags = f"{windows.TIGHT} --chunked-prefill-size 16 --page-size 16 --disable-radix-cache"
+    with Server(model, tmp_path, flags, env=windows.OFTEN) as server:
+        chats = [Chat(server, streaming=True) for _ in range(windows.pool_tokens(server) // 16 - 6)]
+        for chat in chats:
+            chat.say(3, 2)
+        completion = server.generate(random_prompt(rng, 200), 2)
+        assert_matches(Reference(model), [completion, chats[0].say(3, 2)], FLOAT32)
+
+
 @serving("n4-every-layer")
 def test_short_soak(served):
     soak.short_soak(served[0], num_requests=200, seed=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first_layer", [1, 0])
+def test_a_long_request_holds_less(tmp_path, first_layer):
+    """With sglang's own pace of freeing. Run it with -rP for the figures."""
+    if not windows.release_frees():
+        pytest.skip("this release has one pool")
+    fields = window(256, max_window_layers=first_layer, num_hidden_layers=4)
+    model = write_checkpoint(tmp_path / "model", 2, **fields)
+    with Server(model, tmp_path, "--chunked-prefill-size 256 --decode-log-interval 1") as server:
+        completion = server.generate(random_prompt(random.Random(0), 1600), 400, score_from=-1)
+        assert_matches(Reference(model), [completion], FLOAT32)
+        full, windowed = map(max, zip(*windows.held_while_decoding(server.log), strict=True))
+    share = (first_layer * full + (4 - first_layer) * windowed) / (4 * full)
+    print(f"{full} tokens, at most {windowed} of them in the window pool: {share:.0%} of the KV")
+    assert full >= 1999
+    assert windowed <= checkpoint.PoolSplit(0, 0, reach=128, page_size=1, chunk=256).most_held
 
 
 @serving("n3-last-layer")
