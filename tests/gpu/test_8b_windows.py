@@ -40,5 +40,5 @@ def test_a_long_request_holds_less(tmp_path):
             f"{full} tokens in the full layers' pool of {server.pool_tokens}, and {windowed} in "
             f"the window pool of {windows.pool_tokens(server)}"
         )
-        assert windowed <= 2 * 4096 // 8 + 128 + 3 * 16
+        assert windowed <= 3 * 4096 // 8 + 128 + 4 * 16
         server.assert_idle()

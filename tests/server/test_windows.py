@@ -96,6 +96,21 @@ def test_idle_sessions_give_way_to_a_prompt_that_has_begun(tmp_path):
         assert_matches(Reference(model), [completion, chats[0].say(3, 2)], FLOAT32)
 
 
+@pytest.mark.slow
+def test_the_smallest_pool_holds_any_lone_request(tmp_path):
+    """With a window of many chunks, a request pins the most: its prefix ends in two long nodes."""
+    model, rng = write_checkpoint(tmp_path / "model", 1, **window(97, 1, 0)), random.Random(0)
+    flags = f"{windows.TIGHT} --chunked-prefill-size 8"
+    with Server(model, tmp_path, flags, env=windows.OFTEN) as server:
+        turns = [server.generate([1], 130)]
+        for new_tokens in (90, 130, 1, 85, 120):
+            prompt = turns[-1].ids + random_prompt(rng, 3)
+            turns.append(server.generate(prompt, new_tokens, score_from=-1))
+            assert turns[-1].meta["cached_tokens"] >= len(prompt) - 4
+        assert not any(turn.meta["num_retractions"] for turn in turns)
+        assert_matches(Reference(model), turns, FLOAT32)
+
+
 @serving("n4-every-layer")
 def test_short_soak(served):
     soak.short_soak(served[0], num_requests=200, seed=1)
