@@ -15,6 +15,7 @@ from support.pairs import Pair
 from support.parallel import cpu_ranks
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
+from support.router import Router, documented
 from support.server import ADMIN, Completion
 from support.sessions import open_session, refusal
 from support.stock import write_plain_model
@@ -99,6 +100,19 @@ def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, di
 @pytest.mark.slow
 def test_matches_the_reference(pair, model):
     pair.check(Reference(model), FLOAT32)
+
+
+@pytest.mark.slow
+def test_behind_the_real_router(pair, model, tmp_path):
+    flags, words = documented("--pd-disaggregation")
+    assert flags == ["--disaggregation-mode prefill", "--disaggregation-mode decode"]
+    rng = random.Random(3)
+    prompts = [random_prompt(rng, length) for length in (2, 17, 70)]
+    with Router(words, [pair.prefill, pair.decode], tmp_path) as front:
+        completions = front.generate_at_once(prompts, 8)
+    assert [len(c.logprobs) for c in completions] == [len(prompt) + 7 for prompt in prompts]
+    assert_matches(Reference(model), completions, FLOAT32)
+    assert pair.decode.metric("realtime_tokens_total", 'mode="prefill_compute"') == 0
 
 
 @pytest.mark.slow

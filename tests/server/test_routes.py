@@ -300,6 +300,11 @@ def test_the_engine_is_guarded_too(model, reference, tmp_path):
         timeout=420,
     )
     expected = f"next token {reference.distributions([1, 2, 3])[-1].argmax()}\n"
-    for words in ("save_sharded_model is not", "'kv' is no tag", "storage back", expected):
+    for words in (
+        "save_sharded_model is not",
+        "'kv' is no tag",
+        "storage backend cannot",
+        expected,
+    ):
         assert words in done.stdout, done.stdout + done.stderr
     assert not list(tmp_path.iterdir())

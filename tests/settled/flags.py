@@ -26,7 +26,8 @@ cuda_graph_backend_prefill=full
 
 page_size=3 prefill_only_disable_kv_cache enable_page_major_kv_layout enable_unified_memory
 kv_canary=log radix_cache_backend=other enable_session_radix_cache enable_lmcache enable_flexkv
-enable_unified_cache_external_linker hicache_storage_backend=file hicache_io_backend=direct
+enable_unified_cache_external_linker hicache_storage_backend=mooncake hicache_io_backend=direct
+hicache_storage_key_scheme=unified
 hicache_mem_layout=layer_first hicache_write_policy=write_back hicache_host_memory_mode=buffer_only
 disaggregation_decode_enable_offload_kvcache
 
@@ -109,6 +110,9 @@ TESTED = {
     "gpu/test_deterministic.py::test_bit_identical": "enable_deterministic_inference",
     "gpu/test_fp8.py::test_matches_the_quantised_reference_and_not_a_swap": (
         "quantization kv_cache_dtype"
+    ),
+    "server/test_stored_pages.py::test_a_prefix_outlives_a_restart": (
+        "hicache_storage_backend hicache_storage_backend_extra_config"
     ),
     "gpu/test_host_cache.py::test_an_evicted_prefix_comes_back": (
         "enable_hierarchical_cache hicache_size hicache_ratio hicache_host_memory_fraction"

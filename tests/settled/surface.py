@@ -18,7 +18,6 @@ REFUSED_ROUTES = {
     # sglang declines these itself, as their flags are refused or not given.
     "/load_lora_adapter": ({"lora_name": "a", "lora_path": "a"}, "LoRA"),
     "/unload_lora_adapter": ({"lora_name": "a"}, "LoRA"),
-    "/hicache/storage-backend/clear": ({}, "cache"),
     "/add_external_corpus": ({"corpus_id": "a", "documents": ["a"]}, "speculative"),
     "/remove_external_corpus": ({"corpus_id": "a"}, "speculative"),
 }
@@ -45,6 +44,9 @@ TESTED_ROUTES = {
         "/get_weights_by_name"
     ),
     "server/test_routes.py::test_the_engine_is_guarded_too": "/hicache/storage-backend",
+    "server/test_stored_pages.py::test_clearing_deletes_only_pages": (
+        "/hicache/storage-backend/clear"
+    ),
     "server/test_soak.py::test_short_soak": "/abort_request",
     "server/test_updates.py::test_update_changes_all_weights_and_drops_the_cache": """
         /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
@@ -62,6 +64,7 @@ OTHER_ROUTES = {
     "another spelling of generating, scoring or embedding": """
         /invocations /vertex_generate /v1/decisions /v1/systemone /v2/embed /health /health_generate
     """,
+    "an older spelling of clearing the stored pages": "/clear_hicache_storage_backend",
     "text alone": """
         /tokenize /detokenize /parse_function_call /separate_reasoning /v1/responses/{response_id}
         /v1/responses/{response_id}/cancel
@@ -73,7 +76,7 @@ OTHER_ROUTES = {
         /start_profile /stop_profile
     """,
     "the rest of a refused feature": """
-        /list_external_corpora /clear_hicache_storage_backend
+        /list_external_corpora
         /get_hicache_l3_cache_layout /unified-cache/external-linker /plugin_weight_update
         /remote_instance_transfer_engine_info /get_remote_instance_transfer_engine_info
         /checkpoint/status /pd_role_switch /scale_elastic_ep /is_scaling_elastic_ep

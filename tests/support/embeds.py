@@ -1,12 +1,14 @@
 """Prompts sent as `input_embeds`, on any device. Their rows are in none of the model's tables."""
 
+import copy
+import functools
 import random
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
 from support import scenarios
-from support.checkpoints import BYTE_TOKENS, WEIGHT_STD
+from support.checkpoints import BYTE_TOKENS, SHAPE, WEIGHT_STD
 from support.parity import assert_matches, random_prompt
 from support.reference import Reference
 from support.server import Completion, generate_body
@@ -14,15 +16,24 @@ from support.server import Completion, generate_body
 PLACEHOLDER = 1  # the id that an answer gives for each token of such a prompt
 
 
-class SoftReference(Reference):
-    """Has `BYTE_TOKENS` soft tokens beyond the vocabulary, with random rows."""
+@functools.cache
+def soft_tables(streams, hidden=SHAPE["hidden_size"]):
+    """Random rows for `BYTE_TOKENS` soft tokens, whose ids follow the vocabulary's."""
+    generator = torch.Generator().manual_seed(7)
+    rows = WEIGHT_STD * torch.randn(streams, BYTE_TOKENS, hidden, generator=generator)
+    return rows.bfloat16().float()
 
+
+def with_soft_tokens(reference):
+    extended, (streams, _, hidden) = copy.copy(reference), reference.tables.shape
+    extended.tables = torch.cat([reference.tables, soft_tables(streams, hidden)], dim=1)
+    return extended
+
+
+class SoftReference(Reference):
     def __init__(self, folder):
         super().__init__(folder)
-        streams, self.first_soft, hidden = self.tables.shape
-        generator = torch.Generator().manual_seed(7)
-        soft = WEIGHT_STD * torch.randn(streams, BYTE_TOKENS, hidden, generator=generator)
-        self.tables = torch.cat([self.tables, soft.bfloat16().float()], dim=1)
+        self.first_soft, self.tables = self.tables.shape[1], with_soft_tokens(self).tables
 
     def soften(self, prompt):
         return [self.first_soft + token for token in prompt]

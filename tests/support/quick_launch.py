@@ -32,6 +32,8 @@ def serve():
         "fork" if can_fork() else "spawn", force=True
     )
     choose("fork", force=True)
+    if prelude := os.environ.get("SGLANG_TEST_PRELUDE"):  # a file; the forked workers inherit it
+        runpy.run_path(prelude, run_name="__main__")
     runpy.run_module("sglang.launch_server", run_name="__main__")
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from support.checkpoints import SHAPE
+from support.embeds import PLACEHOLDER
 from support.scenarios import END
 from support.soak.exchange import Exchange
 from support.soak.grammars import spell
@@ -107,7 +108,8 @@ def _read_scores(answer):
     answer.scores = [
         (place, e[1], e[0]) for place, e in by_position("token_logprobs", len(answer.output))
     ]
-    answer.expect("scored tokens", [score[1] for score in answer.scores], answer.ids[first:])
+    shown = [PLACEHOLDER] * len(answer.prompt) + answer.output if turn.soft_streams else answer.ids
+    answer.expect("scored tokens", [score[1] for score in answer.scores], shown[first:])
     for place, entries in by_position("top_logprobs", len(answer.output)) if turn.num_top else ():
         answer.expect("number of alternatives", len({e[1] for e in entries or ()}), turn.num_top)
         answer.scores += [(place, e[1], e[0]) for e in entries]

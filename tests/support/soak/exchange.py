@@ -46,8 +46,10 @@ class Exchange:
         return status in (400, 499) and bool(re.search(r"Request \w+ was aborted", words))
 
     def record(self, whole=True):
-        """For JSON. Unless `whole`, only the start of the reply's last part."""
+        """For JSON. Unless `whole`, only the start of the reply's last part, and no embeddings."""
         fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        if not whole and "input_embeds" in self.body:
+            fields["body"] = self.body | {"input_embeds": len(self.body["input_embeds"])}
         return fields if whole else fields | {"parts": [part[:_SHOWN] for part in self.parts[-1:]]}
 
     def __str__(self):

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from support.checkpoints import SHAPE, WEIGHT_STD
+from support.embeds import with_soft_tokens
 from support.parity import BFLOAT16, FLOAT32, Gap
 from support.soak.report import Fault, Gaps
 
@@ -64,6 +65,7 @@ class Judge:
 @torch.no_grad()
 def compare(reference, answer):
     turn, num_prompt, output = answer.turn, len(answer.prompt), answer.output
+    reference = with_soft_tokens(reference) if turn.soft_streams else reference
     states = reference.states(answer.ids[: answer.num_read])
     logits = reference.model.lm_head(states)  # row p scores the position p + 1
     if turn.grammar:

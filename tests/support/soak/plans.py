@@ -5,6 +5,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
+from support import stored_pages
 from support.scenarios import SMALL_POOL
 from support.server import ADMIN
 from support.soak.shelf import ROOM
@@ -63,6 +64,13 @@ DECKS = {
         "SGLANG_SCALE_SEQ_TABLES": ["host", "host", "device"],
         **_COMMON,
     },
+}
+_HAS_FILES = [True, True, False]  # of the rounds with the hierarchical cache
+FILES = {
+    "--hicache-storage-backend": ["file"],
+    "--hicache-storage-prefetch-policy": ["wait_complete", "timeout"],
+    "--hicache-storage-backend-extra-config": ['{"prefetch_threshold":1}'],
+    "--hicache-ratio": [1.2, 2],
 }
 SPECULATION = {
     "--speculative-algorithm": ["NGRAM", "STANDALONE", "EAGLE3"],
@@ -142,6 +150,10 @@ def draw_plan(
         drawn["--enable-hierarchical-cache"] = False
     if fixed.enable_hierarchical_cache or drawn.get("--enable-hierarchical-cache"):
         drawn["--disable-radix-cache"] = False
+        if stored_pages.is_supported() and _deal(_HAS_FILES, f"{seed} files", number - 1):
+            drawn |= {
+                name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in FILES.items()
+            }
     env = ENV | {name: drawn.pop(name) for name in list(drawn) if name.startswith("SGLANG_")}
     words = [
         name if value is True else f"{name} {value}"

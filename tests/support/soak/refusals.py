@@ -11,6 +11,7 @@ MISTAKES = {
     "too many alternatives": ("top_logprobs_num", {"top_logprobs_num": VOCAB_SIZE + 1}),
     "scores past the prompt": ("logprob_start_len", {"logprob_start_len": 10**6}),
     "a closed session": ("session", {"session_params": {"id": "closed"}}),
+    "narrow embeddings": ("input_embeds", {"input_ids": None, "input_embeds": [[0.5]]}),
     "a negative length": ("max_new_tokens", {"sampling_params": {"max_new_tokens": -1}}),
     "a misspelt parameter": ("temprature", {"sampling_params": {"temprature": 1}}),
     "a negative temperature": ("temperature", {"sampling_params": {"temperature": -1}}),

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import torch
 
-from support import drafts
+from support import drafts, stored_pages
 from support.checkpoints import write_checkpoint
 from support.server import Server
 from support.soak.client import JOURNAL
@@ -99,7 +99,10 @@ def _soak(plan, folder, report):
 
     with tempfile.TemporaryDirectory() as scratch:
         model, flags = _write_models(plan, Path(scratch))
-        server = Server(model, folder, flags, device=plan.device, env=plan.env)
+        env = plan.env
+        if "--enable-hierarchical-cache" in flags:
+            env = stored_pages.environment(Path(scratch, "pages"), plan.device) | env
+        server = Server(model, folder, flags, device=plan.device, env=env)
         seconds = min(plan.deadline + GRACE_SECONDS - time.time(), threading.TIMEOUT_MAX)
         timer = threading.Timer(seconds, overrun)
         timer.start()

@@ -17,7 +17,7 @@ from support.soak.plans import LARGE_PASS_ROWS
 from support.soak.report import Fault, Report
 from support.soak.shelf import ADAPTED, REPLACED, Shelf
 from support.soak.traffic import RIDER_TOKENS, Traffic
-from support.soak.users import DRAFTED, WHOLE_CHAINS, Users
+from support.soak.users import DRAFTED, FROM_FILES, WHOLE_CHAINS, Users
 from support.soak.watchdog import STALL_SECONDS, watch
 
 CONCURRENCY = {"cpu": 24, "cuda": 48}
@@ -28,7 +28,7 @@ RIDERS = "hidden states from mixed chunks, at least"
 EVENTS = f"""requests, finished, streamed, ended by a stop token, fresh prompts, chunked prompts,
 retractions, aborts, hang-ups, flushes, flushes asked for under load, echoes, zero-token requests,
 grammars, sampled, top log-probabilities, refusals, turns of plain sessions, overlapping turns,
-aborted turns of sessions, updates in mid-flight, pauses, {IDLE_POINTS}"""
+aborted turns of sessions, updates in mid-flight, pauses, prompts as embeddings, {IDLE_POINTS}"""
 
 
 def short_soak(server, num_requests, seed, reference_class=Reference, **options):
@@ -78,6 +78,7 @@ class _Run:
         largest = min(info["chunked_prefill_size"], self.traffic.longest_prompt - 2)
         possible = {
             "prefix hits": not info["disable_radix_cache"],
+            FROM_FILES: info["hicache_storage_backend"],
             "hidden states": info["enable_return_hidden_states"],
             "turns of streaming sessions": info["enable_streaming_session"],
             LARGE_PASSES: self._is_large(1, largest),
@@ -114,6 +115,8 @@ class _Run:
             if index % 3 == 1:  # the other waves start on a full cache
                 await call(server.flush)
                 events["flushes"] += 1
+                if server.info["hicache_storage_backend"]:
+                    await self._noting_faults(self._play_around_a_flush(self.traffic.stored()))
         for name, series in self.metrics.items():
             events[name] = int(await call(server.metric, *series) - before[name])
         if self.controls.loaded:
@@ -139,6 +142,11 @@ class _Run:
         await self.users.play_batch(self.traffic.riders())
         num_passes = int(await self.client.call(*series) - before)
         self.report.events[RIDERS] += max(RIDER_TOKENS - 1 - num_passes, 0)
+
+    async def _play_around_a_flush(self, conversation):
+        await self.users.play(conversation)
+        await self.client.call(self.server.flush)
+        await self.users.play(conversation)
 
     async def _noting_faults(self, work):
         try:

@@ -13,6 +13,7 @@ from support.soak.turns import Conversation, Turn
 
 # Decks, as cards and their numbers. A short run sees every card, which chance would not promise.
 KINDS = {"shared": 9, "edge": 5, "short": 4, "echo": 3, "refused": 2, "plain": 1, "streaming": 1}
+KINDS["embeddings"] = 2
 # An abort or a hang-up comes at any moment: queued, between chunks or decoding.
 MANNERS = {
     "wait": 14,
@@ -55,6 +56,10 @@ class Traffic:
             self.scored = not (self.info["enable_mixed_chunk"] and index % 2)
             yield self._wave(index, min(wave_requests, num_requests - start))
 
+    def stored(self):
+        """A turn whose pages outlast a flush."""
+        return Conversation([Turn(random_prompt(self.rng, 2 * self.page + 9), 3)])
+
     def riders(self):
         """Turns that ask for hidden states: the first decodes while the last is prefilled."""
         lengths = (self.rng.randint(1, 4), self.carrier_tokens)
@@ -79,6 +84,8 @@ class Traffic:
         trunk = random_prompt(rng, max(self.page, 8) + rng.randrange(self.page + 1))
         prefixes = [trunk + random_prompt(rng, rng.choice(self.page_edges)) for _ in range(3)]
         prefixes = [prefix[: self.longest_text] for prefix in prefixes]
+        if self.info["hicache_storage_backend"]:  # by now, only the files hold this one
+            prefixes[0] = vars(self).setdefault("lasting_prefix", prefixes[0])
         conversations = self._squeeze()[:num_requests] if index % 3 == 0 else []
         left = num_requests - len(conversations)
         if index % 3 == 1:
@@ -119,6 +126,8 @@ class Traffic:
             return Conversation([self._mistaken(refusals.OUTSIDE_SESSIONS)])
         if kind == "echo" and self.scored:
             return Conversation([self._echo()])
+        if kind == "embeddings":
+            return Conversation([self._embedded(prefixes)])
         if kind == "shared":
             prefix = rng.choice(prefixes)
             first = self._turn(rng.randrange(6), [0, 0, 0, 0.3, 1])
@@ -156,6 +165,15 @@ class Traffic:
             turn.new_tokens = min(turn.new_tokens, self.pool // 32)
             turn.keeps_history = kind == "streaming"
         return Conversation(turns, kind)
+
+    def _embedded(self, prefixes):
+        """Few lengths and few prompts, so that equal ids meet with equal and with other numbers."""
+        length = self.rng.choice([self.page + 2, min(self.info["chunked_prefill_size"] + 3, 67)])
+        text = (self.rng.choice(prefixes)[::-1] * length)[: min(length, self.longest_text)]
+        turn = self._turn(len(text), [0, 0, 0, 1])
+        turn.text = [VOCAB_SIZE + token for token in text]
+        turn.soft_streams = self.info["scale_seq_streams"]
+        return turn
 
     def _mistaken(self, mistakes):
         manner = self.rng.choice(["wait", "wait", "stream"])

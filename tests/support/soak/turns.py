@@ -3,6 +3,8 @@
 import uuid
 from dataclasses import dataclass, field
 
+from support.checkpoints import VOCAB_SIZE
+from support.embeds import soft_tables
 from support.soak.grammars import Grammar, spell
 
 
@@ -31,6 +33,7 @@ class Turn:
     keeps_history: bool = False  # is in a streaming session
     kept_share: float = 1.0  # in a plain session: of the history
     drops_output: bool = False  # in a plain session: of the turn before
+    soft_streams: int = 0  # n, if `text` is soft tokens, which are sent as `input_embeds`
 
     @property
     def streams(self):
@@ -58,6 +61,9 @@ class Turn:
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": self.streams}
         if session:
             body |= {"input_ids": self.text, "session_params": session}
+        if self.soft_streams:
+            rows = soft_tables(self.soft_streams)[:, [token - VOCAB_SIZE for token in prompt]]
+            body |= {"input_ids": None, "input_embeds": rows.transpose(0, 1).flatten(1).tolist()}
         if self.num_samples > 1:
             sampling["n"] = self.num_samples
         else:

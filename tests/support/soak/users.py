@@ -12,6 +12,7 @@ from support.soak.turns import batch_body
 # Each holds its slots between turns, and two of them leave room for any other but the longest.
 _STREAMING_SESSIONS = 2
 DRAFTED, WHOLE_CHAINS = "accepted drafted tokens", "chains accepted whole"
+FROM_FILES = "tokens read from files"
 
 
 class Users:
@@ -165,6 +166,8 @@ class Users:
             "retractions": meta.get("num_retractions", 0),
             "hidden states": bool(turn.states),
             "echoes": turn.echo,
+            "prompts as embeddings": bool(turn.soft_streams),
+            FROM_FILES: (meta.get("cached_tokens_details") or {}).get("storage") or 0,
             "zero-token requests": not turn.new_tokens,
             "grammars": bool(turn.grammar and answer.output),
             "sampled": turn.sampled,
