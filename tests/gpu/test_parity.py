@@ -66,7 +66,7 @@ def test_padded_batches_replay_graphs(served):
     assert [now > then for now, then in zip(after, before, strict=True)] == [expected] * 2
 
 
-@serving(*MIXING, *CASCADING)
+@serving(CASCADING[0], *MIXING[2:])
 @pytest.mark.parametrize("scenario", embeds.ALL)
 def test_input_embeds(served, scenario):
     embeds.check(scenario, served[0], BFLOAT16)

@@ -13,7 +13,7 @@ from support.checkpoints import write_checkpoint
 from support.in_flight import Running
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
-from support.server import Server
+from support.server import ADMIN, Server
 
 
 @pytest.fixture(scope="module")
@@ -21,7 +21,8 @@ def front(tmp_path_factory):
     folder = tmp_path_factory.mktemp("router")
     model, ((flags,), words) = write_checkpoint(folder / "model", 4), router.documented("--worker-")
     with contextlib.ExitStack() as running:
-        replicas = [Server(model, folder, f"{flags} --chunked-prefill-size 32") for _ in range(2)]
+        flags += " --chunked-prefill-size 32"
+        replicas = [Server(model, folder, flags, env=ADMIN) for _ in range(2)]
         for replica in replicas:
             running.callback(replica.stop)
         yield running.enter_context(router.Router(words, [r.wait() for r in replicas], folder))

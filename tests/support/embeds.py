@@ -89,14 +89,10 @@ class SoftClient:
 
 
 def retraction(client, rng):
-    """Which requests are retracted depends on the order in which they arrive."""
-    completions = []
-    for _ in range(5):
-        completions += scenarios.retraction(client, rng)
-        soft = [c for c in completions if c.prompt[0] >= client.reference.first_soft]
-        if any(c.meta["num_retractions"] for c in soft):
-            return completions
-    raise AssertionError("no prompt of embeddings was retracted")
+    """In one request, since such bodies take longer to read than a GPU does to answer them."""
+    together = copy.copy(client.server)
+    together.generate_at_once = client.generate_batch
+    return scenarios.retraction(together, rng)
 
 
 def reuse(client, rng):

@@ -2,6 +2,7 @@
 
 import random
 import runpy
+import time
 from pathlib import Path
 
 import pytest
@@ -56,14 +57,21 @@ class Store:
     def files(self):
         return set(self.folder.glob("*.bin"))
 
-    def fetched(self, prompt, **fields):
+    def fetched(self, prompt, new_tokens=10, **fields):
         """How many tokens came from files. The answer must be right, and its pages get stored."""
-        completion = self.server.generate(prompt, 4, score_from=-1, **fields)
+        completion = self.server.generate(prompt, new_tokens, score_from=-1, **fields)
         assert_matches(self.reference, [completion], self.tolerance)
-        self.server.flush()  # which waits for the writes, and leaves nothing but the files
+        self._flush()
         details = completion.meta["cached_tokens_details"] or {}
         assert details.get("storage", 0) == completion.meta["cached_tokens"]
         return completion.meta["cached_tokens"]
+
+    def _flush(self):
+        """It is declined until the pages are written. Each try wakes a sleeping scheduler."""
+        deadline = time.monotonic() + 30
+        while not self.server.post("/flush_cache").ok:
+            assert time.monotonic() < deadline, "the writes do not end"
+            time.sleep(0.05)
 
     def first_and_second(self, prompt, **fields):
         return [self.fetched(prompt, **fields) for _ in range(2)]
