@@ -19,6 +19,7 @@ FEW_GRAPHS = (
 @dataclass(eq=False)
 class PairSetup:
     name: str
+    num_ranks = 2  # a server of each kind
 
     def start(self, folder):
         return Pair(self.name, folder, FEW_GRAPHS, "cuda")
