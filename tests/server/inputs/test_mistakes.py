@@ -1,5 +1,9 @@
 """A mistake gets HTTP 400 that names its cause, and leaves no trace."""
 
+import http.client
+import json
+import time
+
 import pytest
 
 from support.checkpoints import VOCAB_SIZE
@@ -118,3 +122,15 @@ def test_no_prompt_of_a_refused_batch_runs(server, talker):
     assert_refused(server.post("/generate", body), "Shorten it")
     server.generate([1], 2)  # queued after whatever the batch had sent
     assert server.generate(talker.encode(first), 1, -1, rid="a").meta["cached_tokens"] == 0
+
+
+@pytest.mark.parametrize("prompt", [{}, {"input_ids": [1], "extra_key": ["a"]}])
+def test_a_refused_stream_leaves_its_connection_open(server, prompt):
+    """sglang cleans up 2 s after a stream, and a fault there would close the connection."""
+    connection = http.client.HTTPConnection(server.url.removeprefix("http://"))
+    body = json.dumps({**prompt, "stream": True})
+    connection.request("POST", "/generate", body, {"Content-Type": "application/json"})
+    assert b"error" in connection.getresponse().read()
+    time.sleep(2.5)
+    connection.request("GET", "/model_info")
+    assert connection.getresponse().status == 200

@@ -16,7 +16,7 @@ from support.soak.judge import Judge
 from support.soak.plans import LARGE_PASS_ROWS
 from support.soak.report import Fault, Report
 from support.soak.shelf import ADAPTED, REPLACED, Shelf
-from support.soak.traffic import RIDER_TOKENS, Traffic
+from support.soak.traffic import RIDER_TOKENS, SQUEEZE_REQUESTS, Traffic
 from support.soak.users import DRAFTED, FROM_FILES, WHOLE_CHAINS, Users
 from support.soak.watchdog import STALL_SECONDS, watch
 
@@ -117,6 +117,8 @@ class _Run:
                 events["flushes"] += 1
                 if server.info["hicache_storage_backend"]:
                     await self._noting_faults(self._play_around_a_flush(self.traffic.stored()))
+        if num_requests > SQUEEZE_REQUESTS and not events["retractions"]:
+            await self._play_wave(self.traffic.squeeze())  # other traffic can delay a part of one
         for name, series in self.metrics.items():
             events[name] = int(await call(server.metric, *series) - before[name])
         if self.controls.loaded:

@@ -86,7 +86,7 @@ class Traffic:
         prefixes = [prefix[: self.longest_text] for prefix in prefixes]
         if self.info["hicache_storage_backend"]:  # by now, only the files hold this one
             prefixes[0] = vars(self).setdefault("lasting_prefix", prefixes[0])
-        conversations = self._squeeze()[:num_requests] if index % 3 == 0 else []
+        conversations = self.squeeze()[:num_requests] if index % 3 == 0 else []
         left = num_requests - len(conversations)
         if index % 3 == 1:
             left -= 1
@@ -106,7 +106,7 @@ class Traffic:
             keeps = before and self.rng.random() < 0.8
             turn.adapter = before.adapter if keeps else self._deal(self.adapters)
 
-    def _squeeze(self):
+    def squeeze(self):
         """Short prompts that are all admitted, and whose output the pool then cannot hold."""
         turns = [self._turn(self.pool // 9 + i, [0, 1], "wait") for i in range(SQUEEZE_REQUESTS)]
         for turn in turns:
