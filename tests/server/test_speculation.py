@@ -69,6 +69,11 @@ def test_streams_decode_between_short_chunks(served):
     turns.check_turns(*served, FLOAT32)
 
 
+@serving(*QUICK)
+def test_streams_may_end_between_the_chunks(served):
+    turns.run_together(*served, FLOAT32, (4, 4, 4, 4, 160), (1, 2, 5, 60, 2))
+
+
 @serving(*QUICK, slow=SPLIT)
 def test_every_accepted_length(served):
     speculation.check_every_accepted_length(*served, FLOAT32)

@@ -19,6 +19,7 @@ from support.server import Server
 from support.soak.client import JOURNAL
 from support.soak.report import Fault, Report
 from support.soak.run import soak_server
+from support.soak.watchdog import OVERRUN
 
 GRACE_SECONDS = 20  # for the requests that are in flight at a round's deadline
 
@@ -93,8 +94,8 @@ def _write_models(plan, folder):
 
 def _soak(plan, folder, report):
     def overrun():
-        with server.log_file.open("a") as log:  # whose end a fault shows
-            print(f"The soak stops this server, {GRACE_SECONDS} s after --seconds.", file=log)
+        with server.log_file.open("a") as log:  # where the watchdog finds the cause
+            print(OVERRUN, file=log)
         server.stop()
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -8,6 +8,7 @@ from support.soak.report import Fault
 
 # On a GPU, a kernel may be compiled when it is first needed.
 STALL_SECONDS = {"cpu": 60, "cuda": 75}
+OVERRUN = "the round was stopped for running past --seconds"
 _SHOWN_LOG = 5000
 
 
@@ -29,7 +30,7 @@ async def watch(work, client, report, stall_seconds):
     log = server.log
     crash = log.find(" hit an exception")
     if crash >= 0 or server.process.poll() is not None:
-        kind, cause = "the server died", ""
+        kind, cause = OVERRUN if crash < 0 and OVERRUN in log else "the server died", ""
     shown = log[max(crash - 1000, 0) :][:_SHOWN_LOG] if crash >= 0 else log[-_SHOWN_LOG:]
     waiting = sorted(client.in_flight, key=lambda exchange: exchange.sent)
     detail = f"{cause}\nThe server's log:\n{shown}\n{len(waiting)} in flight, the oldest first:"
