@@ -217,7 +217,7 @@ def test_weights_are_read_by_their_checkpoint_names(server):
 def test_a_refused_route_says_why(server):
     offered = server.get("/openapi.json").json()["paths"]
     routes = [route for route in surface.REFUSED_ROUTES if route in offered]
-    assert len(routes) >= 10
+    assert all(route.startswith("/checkpoint/") for route in surface.REFUSED_ROUTES.keys() - routes)
     for route in routes:
         body, word = surface.REFUSED_ROUTES[route]
         assert_refused(server.post(route, body), word)
