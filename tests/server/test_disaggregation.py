@@ -21,6 +21,7 @@ from support.sessions import open_session, refusal
 from support.stock import write_plain_model
 
 STREAMS, POOL, RESERVED = 4, 384, 16
+BACKUP = "disaggregation_decode_retraction_backup"
 FLAGS = (
     f"--page-size 4 --chunked-prefill-size 32 --max-total-tokens {POOL} "
     f"--num-reserved-decode-tokens {RESERVED}"
@@ -67,7 +68,7 @@ def test_prefill_on_a_cpu_needs_the_plain_scheduler(model):
 
 
 def test_a_retracted_request_is_parked_in_plain_tensors(model):
-    field, decode = "disaggregation_decode_retraction_backup", "--disaggregation-mode decode"
+    field, decode = BACKUP, "--disaggregation-mode decode"
     args = resolve(model, decode)
     if not hasattr(args, field):
         pytest.skip("this release has no other place for it")
@@ -149,6 +150,8 @@ def test_unequal_tp_fails_the_request_and_not_the_server(pair_servers, pair, mod
 def test_a_decode_server_for_a_plain_model_is_declined(pair_servers, pair, tmp_path):
     """It has none of our hooks, and would take the wide slots for its own."""
     flags = f"{FLAGS} --dtype float32 --attention-backend torch_native"
+    if BACKUP in pair.decode.info:  # whose default for a plain model needs CUDA
+        flags += f" --{BACKUP.replace('_', '-')} cpu_tensor"
     plain = write_plain_model(tmp_path, "qwen3")
     mixed = Pair(pair.prefill, pair_servers.decode(plain, flags, env=cpu_ranks(1)))
     assert not mixed.decode.post("/generate", mixed.body([1, 2, 3], 4)).ok
