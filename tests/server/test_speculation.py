@@ -106,7 +106,19 @@ def test_a_grammar(served):
     speculation.check_grammar(*served, FLOAT32)
 
 
-@serving("ngram")
+@serving(*QUICK)
+def test_the_longest_request_is_served(served):
+    server, reference = served
+    (card,) = server.get("/v1/models").json()["data"]
+    prompt = prompt_of_words(random.Random(0), card["max_model_len"])
+    for length in (len(prompt), len(prompt) - 9):
+        completion = server.generate(prompt[:length], CONTEXT - length, score_from=-1)
+        assert len(completion.ids) > len(prompt)
+        assert_greedy(reference, [completion], FLOAT32)
+    server.assert_idle()
+
+
+@serving(*QUICK)
 def test_outputs_that_reach_the_contexts_end(served):
     server, reference = served
     rng, width = random.Random(0), server.info["speculative_num_draft_tokens"]
