@@ -67,7 +67,7 @@ class Client:
         return [int(token) for token in self._random.integers(self.vocab_size, size=num_tokens)]
 
     async def generate(
-        self, prompt: list[int], new_tokens: int, into: Reply | None = None
+        self, prompt: list[int], new_tokens: int, into: Reply | None = None, logprobs: bool = False
     ) -> Reply:
         """Stream one generation. Pass `into` to watch it while it runs."""
         sampling: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True}
@@ -75,6 +75,8 @@ class Client:
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
         if self.adapter:
             body["lora_path"] = self.adapter
+        if logprobs:
+            body["return_logprob"] = True
         reply = into or Reply()
         encoded = json.dumps(body)
         reply.sent_at = time.perf_counter()

@@ -215,6 +215,7 @@ class Stall(Workload):
     """A long prompt arrives among streams: their longest pause, or its own first token."""
 
     of_prompt: bool = False
+    logprobs: bool = False  # whether the streams ask for them
 
     unit = "ms"
 
@@ -225,7 +226,9 @@ class Stall(Workload):
             await wait_for_tokens(replies, 16)
             return await client.generate(client.random_ids(4096), 1)
 
-        streams = [client.generate(client.random_ids(256), 400, into=reply) for reply in replies]
+        streams = [
+            client.generate(client.random_ids(256), 400, reply, self.logprobs) for reply in replies
+        ]
         long, *_ = await together([interrupt(), *streams])
         waited = long.first_token_at - long.sent_at
         return 1e3 * (waited if self.of_prompt else longest_gap(replies, long.sent_at))
@@ -296,6 +299,7 @@ WORKLOADS: dict[str, Workload] = {
         Samples("samples", 10.5, requests=32, shared_tokens=2048, new_tokens=128),
         Stall("stall", 9.0),
         Stall("stall-first-token", 1.0, of_prompt=True),
+        Stall("stall-logprobs", 9.0, logprobs=True),
         Goodput("goodput", None, trial_seconds=12),
         LongContext("decode-1-20k", None, requests=1, prompt_tokens=20_480, new_tokens=64),
         Burst("burst", None, requests=48, prompt_tokens=1024, new_tokens=16),

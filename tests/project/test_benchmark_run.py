@@ -150,7 +150,7 @@ def test_a_stall_is_seen_by_the_streams_and_by_the_prompt(tmp_path):
     done, servers = bench(
         tmp_path,
         *("--server", f"ours={MOCK} --incremental --freeze-at 4096", "--no-render"),
-        *("--workloads", "stall,stall-first-token", "--repeats", "1"),
+        *("--workloads", "stall,stall-first-token,stall-logprobs", "--repeats", "1"),
     )
     assert done.returncode == 0, done.stdout
     assert [each["values"][0] >= 950 for each in servers["ours"]["workloads"].values()] == [
