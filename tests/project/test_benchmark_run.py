@@ -153,9 +153,8 @@ def test_a_stall_is_seen_by_the_streams_and_by_the_prompt(tmp_path):
         *("--workloads", "stall,stall-first-token,stall-logprobs", "--repeats", "1"),
     )
     assert done.returncode == 0, done.stdout
-    assert [each["values"][0] >= 950 for each in servers["ours"]["workloads"].values()] == [
-        True
-    ] * 2
+    pause, first_token, scored = (x["values"][0] for x in servers["ours"]["workloads"].values())
+    assert min(pause, first_token, scored) >= 950
 
 
 def test_a_server_that_does_not_start_costs_only_its_own_rows(tmp_path):
