@@ -1,4 +1,3 @@
-import functools
 import itertools
 import random
 
@@ -9,6 +8,7 @@ from sglang.srt.scale_seq.attention.cascade import plan_cascade
 from sglang.srt.scale_seq.kernels.page_table import fill_page_table
 from sglang.srt.scale_seq.kernels.paged_attention import Tiling, paged_attention
 from sglang.srt.scale_seq.kernels.shared_prefix import find_shared_prefixes
+from sglang.srt.scale_seq.kernels.step_attention import Spread, step_attention
 
 TILING = Tiling(queries=32, keys=32, num_warps=4, num_stages=2)
 HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
@@ -26,7 +26,7 @@ def make_batch(pages, kv_rows, q_rows, device, **fields):
 
 
 def plan(batch, **options):
-    return functools.partial(paged_attention, **vars(batch), tiling=TILING, **options)
+    return batch.bind(paged_attention, tiling=TILING, **options)
 
 
 def plain_attention(q, cache, batch):
@@ -99,6 +99,46 @@ def test_paged_attention(device, dtype, assert_close, page_rows, window_rows, nu
     assert_close(out, plain_attention(q, cache, batch))
 
 
+@pytest.mark.parametrize("stride", [3, 8])
+def test_only_the_last_stream_attends(device, dtype, assert_close, stride):
+    tokens, new_tokens = [1, 43, 25, 8], [1, 2, 25, 7]
+    pages = torch.randperm(4 * 11).view(4, 11).tolist()
+    kv_rows, q_rows = ([count * stride for count in counts] for counts in (tokens, new_tokens))
+    batch = make_batch(pages, kv_rows, q_rows, device)
+    q, cache, out = random_inputs(batch, 44, 4 * stride, device, dtype)
+    plan(batch, stride=stride)(q, cache, out)
+    last = slice(stride - 1, None, stride)
+    assert_close(out[last], plain_attention(q, cache, batch)[last])
+    assert out.unflatten(0, (-1, stride))[:, :-1].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("kv_rows", "stretches"),
+    [([3], 4), ([700], 20), ([3, 129, 1, 64, 33, 400], 5), ([96, 90, 70], 1), ([40, 9, 300], 7)],
+    ids=str,
+)
+@pytest.mark.parametrize("page_rows", [32, 64])
+def test_step_attention(device, dtype, assert_close, kv_rows, stretches, page_rows):
+    """Every row of the pool that no sequence holds is NaN. A row before the first key gets 0."""
+    free = random.Random(0).sample(range(40), 40)
+    pages = [[free.pop() for _ in range(-(-rows // page_rows))] for rows in kv_rows]
+    batch = make_batch(pages, kv_rows, [3] * len(pages), device)
+    q, cache, out = random_inputs(batch, 40, page_rows, device, dtype)
+    for pool in cache:
+        pool[free] = torch.nan
+        for held, rows in zip(pages, kv_rows, strict=True):
+            pool[held[-1], (rows - 1) % page_rows + 1 :] = torch.nan
+    sees_keys = torch.tensor([rows + row >= 3 for rows in kv_rows for row in range(3)])
+    exact_lse = plan(batch)(q, [pool.nan_to_num() for pool in cache], out.clone())
+
+    tables = {"page_table": batch.page_table, "kv_rows": batch.kv_rows}
+    lse = step_attention(q, cache, out, **tables, spread=Spread(32, stretches))
+
+    assert_close(out[sees_keys], plain_attention(q, cache, batch)[sees_keys])
+    assert_close(lse[:, sees_keys], exact_lse[:, sees_keys])
+    assert not out[~sees_keys].any()
+
+
 def find(batch, page_rows, streams):
     found = torch.zeros(3, len(batch.kv_rows), dtype=torch.int32, device=batch.kv_rows.device)
     find_shared_prefixes(batch.page_table, batch.kv_rows, page_rows, streams, *found)
@@ -115,8 +155,8 @@ def test_the_prefix_that_saves_most_is_chosen(device):
     assert saved == [0, 0, 0, 5, 3, 1]
 
 
-@pytest.mark.parametrize(("seed", "num_parts"), [(0, 1), (1, 3), (2, 3)])
-def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_parts):
+@pytest.mark.parametrize(("seed", "num_parts", "seats"), [(0, 1, 2), (1, 3, 1), (2, 3, 3)])
+def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_parts, seats):
     """On a random radix tree, in a random order."""
     rng, fresh, streams, page_size = random.Random(seed), itertools.count(1), 3, 4
     pages = [[next(fresh) for _ in range(9)]]
@@ -129,7 +169,7 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_p
     q, cache, out = random_inputs(batch, next(fresh), page_size * streams, device, dtype)
     leaders, depths, saved = find(batch, page_size * streams, streams)
     assert saved.sum() > 0
-    plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts, seats)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))
 
 
@@ -140,7 +180,7 @@ def test_kv_scales_are_undone(device, dtype, assert_close, way):
     scales = torch.tensor([0.3, 0.007], device=device)
     stored = tuple((pool / scale).to(dtype) for pool, scale in zip(cache, scales, strict=True))
     if way == "cascade":
-        attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, 2)
+        attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, 2, 4)
     else:
         attend = (
             plan(batch, num_splits=2, split_rows=ints(32, device))
@@ -161,7 +201,7 @@ def test_cascade_over_chains_that_cross_a_page(device, dtype, assert_close):
     q, cache, out = random_inputs(batch, 11, page_size * streams, device, dtype)
     leaders, depths, _ = find(batch, page_size * streams, chain * streams)
     assert depths[2:].tolist() == [0, 2]
-    plan_cascade(plan, batch, leaders, depths, page_size * streams, 2)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, 2, 2)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))
 
 

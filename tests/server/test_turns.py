@@ -1,5 +1,6 @@
 """A long prompt does not freeze the streams that are decoding."""
 
+import re
 from types import SimpleNamespace
 
 import pytest
@@ -61,6 +62,42 @@ def test_turns_can_be_switched_off(model, tmp_path):
         lengths = (8, 4 * CHUNK - 8)
         passes = turns.run_together(server, Reference(model), FLOAT32, lengths, (9, 2))
     assert passes[:4] == [CHUNK] * 4
+
+
+LOG_LAUNCHES = """
+from sglang.srt.managers.tp_worker import TpModelWorker
+
+launch = TpModelWorker.forward_batch_generation
+
+def logged(self, batch, *args, **named):
+    print("launch", "step" if batch.forward_mode.is_decode() else "prefill", flush=True)
+    return launch(self, batch, *args, **named)
+
+TpModelWorker.forward_batch_generation = logged
+"""
+
+
+@pytest.mark.slow
+def test_tokens_go_out_before_a_prefill_that_may_block(model, tmp_path):
+    """That is one of a new size, or one with log-probabilities."""
+    (prelude := tmp_path / "prelude.py").write_text(LOG_LAUNCHES)
+    body = {"input_ids": [[5] * 8, [7] * 4 * CHUNK], "stream": True}
+    body["sampling_params"] = [{"max_new_tokens": n, "ignore_eos": True} for n in (20, 1)]
+
+    def sent_first(**fields):
+        server.flush()
+        start = len(server.log)
+        assert server.post("/generate", body | fields).ok
+        server.assert_idle()
+        events = re.findall("launch step|launch prefill|Decode batch", server.log[start:])
+        turns = [i for i, event in enumerate(events) if event == "launch prefill"][2:]
+        assert len(turns) > 2
+        return [events[:i].count("launch step") == events[:i].count("Decode batch") for i in turns]
+
+    with Server(model, tmp_path, FLAGS, env={"SGLANG_TEST_PRELUDE": str(prelude)}) as server:
+        assert sent_first()[-1]  # the rest of the prompt
+        assert not any(sent_first())
+        assert all(sent_first(return_logprob=True))
 
 
 @pytest.mark.parametrize(
