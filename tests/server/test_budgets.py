@@ -45,6 +45,20 @@ def test_defaults_follow_rows(launch, streams, page, chunk):
     assert 2048 <= max(graphs.prefill.bs) * streams < 2048 + streams
 
 
+@pytest.mark.parametrize(
+    ("streams", "flags", "first_sizes"),
+    [
+        (8, "", [1, 2, 4, 8, 16, 32, 40, 48]),
+        (4, "", [1, 2, 4, 8, 16, 32, 64, 72]),
+        (64, "", [1, 2, 4, 8, 16, 24, 32]),
+        (8, "--disable-cuda-graph-padding", [1, 2, 3, 4, 5, 6, 7, 8]),
+        (8, "--cuda-graph-max-bs-decode 24", [1, 2, 4, 8, 12, 16, 24]),
+    ],
+)
+def test_small_decode_graphs_double(launch, streams, flags, first_sizes):
+    assert launch(streams, flags).cuda_graph_config.decode.bs[:8] == first_sizes
+
+
 @pytest.mark.parametrize(("gigabytes", "chunk"), [(24, 256), (48, 512), (141, 1024), (180, 2048)])
 def test_the_chunk_follows_the_card(launch, gigabytes, chunk):
     assert launch(8, gpu_mb=gigabytes * 1024).chunked_prefill_size == chunk
