@@ -1,6 +1,7 @@
 """The hierarchical cache moves whole wide slots to host memory and back."""
 
 import random
+import time
 
 import pytest
 
@@ -20,7 +21,7 @@ HOST_CACHE = Setup(
 LATE_STEPS = Setup(
     "host-cache-late-steps",
     8,
-    f"{HOST_CACHE.flags} --max-running-requests 1",
+    HOST_CACHE.flags,
     env={"SGLANG_TEST_PRELUDE": late_graphs.__file__},
 )
 PAGE = 16
@@ -66,14 +67,22 @@ def test_a_page_goes_to_the_host_with_its_last_token(served):
 
 @serving(LATE_STEPS)
 def test_a_finished_request_does_not_write_into_a_loaded_page(served):
-    """Each short request frees its page just as the next one's prefix is loaded."""
+    """The page is asked for during a stream's last step, and loaded where the stream's KV was."""
     server, reference = served
     rng = random.Random(2)
     pages = [random_prompt(rng, PAGE) for _ in range(3)]
     for page in pages:
         server.generate([*page, 1], 1)
     evict_all(server, rng)
-    prompts = [each for page in pages for each in (random_prompt(rng, 5), [*page, 2])]
-    completions = server.generate_batch(prompts, 4, score_from=-1)[1::2]
+    completions = []
+    for page in pages:
+        body = {"input_ids": random_prompt(rng, 5), "stream": True}
+        body["sampling_params"] = {"max_new_tokens": 4, "ignore_eos": True}
+        with server.post("/generate", body, stream=True) as response:
+            lines = filter(None, response.iter_lines(chunk_size=None))
+            for _ in range(3):
+                next(lines)
+            time.sleep(0.01)
+            completions.append(server.generate([*page, 2], 4, score_from=-1))
     assert [each.meta["cached_tokens_details"]["host"] for each in completions] == [PAGE] * 3
     assert_matches(reference, completions, BFLOAT16)
