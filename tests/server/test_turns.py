@@ -78,30 +78,28 @@ TpModelWorker.forward_batch_generation = logged
 
 
 @pytest.mark.slow
-def test_tokens_go_out_before_a_prefill_that_may_block(model, tmp_path):
-    """That is one of a new size, or one with log-probabilities."""
+def test_a_steps_tokens_go_out_before_the_next_chunk(model, tmp_path):
     (prelude := tmp_path / "prelude.py").write_text(LOG_LAUNCHES)
     body = {"input_ids": [[5] * 8, [7] * 4 * CHUNK], "stream": True}
     body["sampling_params"] = [{"max_new_tokens": n, "ignore_eos": True} for n in (20, 1)]
-
-    def sent_first(**fields):
+    with Server(model, tmp_path, FLAGS, env={"SGLANG_TEST_PRELUDE": str(prelude)}) as server:
         server.flush()
         start = len(server.log)
-        assert server.post("/generate", body | fields).ok
+        assert server.post("/generate", body).ok
         server.assert_idle()
         events = re.findall("launch step|launch prefill|Decode batch", server.log[start:])
-        turns = [i for i, event in enumerate(events) if event == "launch prefill"][2:]
-        assert len(turns) > 2
-        return [events[:i].count("launch step") == events[:i].count("Decode batch") for i in turns]
 
-    with Server(model, tmp_path, FLAGS, env={"SGLANG_TEST_PRELUDE": str(prelude)}) as server:
-        assert sent_first()[-1]  # the rest of the prompt
-        assert not any(sent_first())
-        assert all(sent_first(return_logprob=True))
+    def unsent(launch):
+        steps = [i for i, event in enumerate(events) if event == launch]
+        return [events[:i].count("launch step") - events[:i].count("Decode batch") for i in steps]
+
+    assert len(unsent("launch prefill")) > 4
+    assert not any(unsent("launch prefill"))
+    assert unsent("launch step")[-1] == 1  # steps still overlap
 
 
 @pytest.mark.parametrize(
-    ("context", "tokens"), [(0, 688), (2048, 416), (4096, 288), (20480, 80), (131072, 16)]
+    ("context", "tokens"), [(0, 640), (2048, 384), (4096, 256), (20480, 80), (131072, 16)]
 )
 def test_a_turn_of_the_8b_shape_shrinks_with_the_context(context, tokens):
     config = SimpleNamespace(

@@ -31,11 +31,11 @@ def run_together(server, reference, tolerance, lengths, new_tokens, stream=True)
 
 
 def check_turns(server, reference, tolerance):
-    """The first pass has no stream to wait for. Each later one is short, and follows a step."""
+    """The first pass has no stream to wait for. Each later one is short, and a step follows it."""
     chunk = server.info["chunked_prefill_size"]
     passes = run_together(server, reference, tolerance, (16, 16, 4 * chunk), (60, 60, 2))
     *chunks, _ = [tokens for tokens in passes[1:] if tokens]
     assert passes[0] == chunk
-    assert passes[1 : 2 * len(chunks) + 2 : 2] == [0] * (len(chunks) + 1)
+    assert passes[1 : 2 * len(chunks) + 1] == [each for tokens in chunks for each in (tokens, 0)]
     assert chunks == sorted(chunks, reverse=True)
-    assert chunks[0] < 0.77 * chunk
+    assert chunks[0] < 0.72 * chunk
