@@ -115,7 +115,10 @@ def check_damage(store, damage):
     assert store.first_and_second(prompt) == [3 * PAGE, STORED]
     file = max(third, key=lambda file: file.name[::-1])  # one rank's
     file.write_bytes(DAMAGES[damage](file.read_bytes(), min(early).read_bytes()))
-    assert store.first_and_second(prompt) == [2 * PAGE, STORED]
+    first, second = store.first_and_second(prompt)
+    # In sglang, the rank that meets the damage stops the others, however few pages they have read.
+    assert first in ((2 * PAGE,) if num_ranks == 1 else (0, PAGE, 2 * PAGE))
+    assert second == STORED
     assert f"{file.name} is damaged" in store.server.log
 
 
