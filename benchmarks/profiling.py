@@ -16,7 +16,16 @@ from benchmarks.workloads import (
     wait_for_tokens,
 )
 
-PROFILED = ("decode-1", "prefill-128", "prefill-2048", "decode-32", "samples", "step-1")
+PROFILED = (
+    "decode-1",
+    "prefill-128",
+    "prefill-2048",
+    "decode-4",
+    "decode-8",
+    "decode-32",
+    "samples",
+    "step-1",
+)
 
 _DECODE_STEPS = 20
 _TOKENS_BEFORE_PROFILE = 4
