@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import importlib.util
 import os
 import shutil
 import subprocess
@@ -11,6 +10,7 @@ import sys
 import tempfile
 import zipfile
 from email.parser import BytesHeaderParser
+from importlib.machinery import PathFinder
 from pathlib import Path
 
 from packaging.requirements import Requirement
@@ -114,7 +114,8 @@ def _check_hash(wheel: Path, release: Release, described_as: str, way_out: str) 
 
 
 def _pip() -> list[str]:
-    if importlib.util.find_spec("pip"):
+    # Before Python 3.12, importlib.util.find_spec("pip") breaks a later `import setuptools`.
+    if PathFinder.find_spec("pip"):
         return [sys.executable, "-m", "pip"]
     if program := shutil.which("pip") or shutil.which("pip3"):
         return [program]
