@@ -1,11 +1,9 @@
 """A stream that is aborted while it waits to be prefilled again has each of its tokens once."""
 
-import json
-
 import pytest
 
 from support.in_flight import slowed
-from support.replies import close_to
+from support.replies import answer, close_to, live_events
 from support.server import ADMIN, Server, generate_body
 from support.talker import Talker
 
@@ -32,8 +30,7 @@ def retract_and_abort(server, route, body):
     """All events of the stream."""
     body = {"stream": True, "rid": route} | body
     with slowed(server), server.post(route, body, stream=True) as response:
-        lines = response.iter_lines(chunk_size=None)
-        events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+        events = live_events(response)
         first = [next(events) for _ in range(4)]
         assert server.post("/pause_generation", {"mode": "retract"}).ok
         assert server.post("/abort_request", {"rid": body["rid"]}).ok
@@ -79,5 +76,5 @@ def test_a_retry_under_the_same_id_starts_afresh(server, talker):
     prompt = talker.encode(PROMPT)
     retract_and_abort(server, "/generate", generate_body(prompt, NEW_TOKENS, -1, rid="retried"))
     server.assert_idle()
-    reply = server.post("/generate", generate_body(prompt, 8, -1, rid="retried")).json()
+    reply = answer(server, "/generate", generate_body(prompt, 8, -1, rid="retried"))
     assert reply["text"] == talker.greedy(PROMPT, 8)

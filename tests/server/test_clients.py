@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support.parity import random_prompt
-from support.replies import close_to
+from support.replies import close_to, live_events
 from support.server import ADMIN, Server
 from support.talker import Talker
 
@@ -197,10 +197,7 @@ def test_metrics_report_the_pool(server):
     sampling = {"max_new_tokens": 600, "ignore_eos": True}
     body = {"input_ids": random_prompt(rng, 200), "sampling_params": sampling, "stream": True}
     with server.post("/generate", body, stream=True) as response:
-        lines = response.iter_lines(chunk_size=None)
-        events = (
-            json.loads(line[5:])["meta_info"] for line in lines if line.startswith(b"data: {")
-        )
+        events = (event["meta_info"] for event in live_events(response))
         next(meta for meta in events if meta["completion_tokens"] >= 5)
         assert server.post("/pause_generation", {"mode": "in_place"}).ok
         try:

@@ -1,9 +1,9 @@
 """Requests that are known to be running or queued while a test does something else."""
 
 import contextlib
-import json
 import time
 
+from support.replies import live_events
 from support.server import Completion, generate_body
 
 
@@ -24,8 +24,7 @@ class Running:
         self.prompt = [*history, *prompt]
         body = generate_body(prompt, new_tokens, -1, stream=True, **fields)
         self.response = server.post("/generate", body, stream=True)
-        lines = self.response.iter_lines(chunk_size=None)
-        self._events = (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+        self._events = live_events(self.response)
         self._first = next(self._events)
         self.rid = self._first["meta_info"]["id"]
 

@@ -21,6 +21,12 @@ def events(server, route, body):
     return [json.loads(line) for line in lines if line.startswith(b"{")]
 
 
+def live_events(response):
+    """The server-sent events of an open stream, as they arrive."""
+    lines = response.iter_lines(chunk_size=None)
+    return (json.loads(line[6:]) for line in lines if line.startswith(b"data: {"))
+
+
 def assert_refused(response, word):
     assert (response.status_code, word in response.text) == (400, True), response.text
 
