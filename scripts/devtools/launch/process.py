@@ -87,10 +87,10 @@ class LoggedProcess:
 
     def kill(self) -> None:
         """Kill the server and its workers, and wait until they have let go of the GPU."""
-        workers: list[psutil.Process] = []
+        workers = _members_of(self.popen.pid)
         if self.popen.poll() is None:
             with suppress(psutil.NoSuchProcess):
-                workers = psutil.Process(self.popen.pid).children(recursive=True)
+                workers += psutil.Process(self.popen.pid).children(recursive=True)
         with suppress(ProcessLookupError):
             os.killpg(self.popen.pid, signal.SIGKILL)
         for worker in workers:
@@ -102,9 +102,20 @@ class LoggedProcess:
             time.sleep(_POLL_SECONDS)
 
 
+def _members_of(group: int) -> list[psutil.Process]:
+    """A dead server has no children, but its workers are still in its group."""
+    members = []
+    for pid in psutil.pids():
+        with suppress(ProcessLookupError, psutil.NoSuchProcess):
+            if os.getpgid(pid) == group:
+                members.append(psutil.Process(pid))
+    return members
+
+
 def _is_alive(process: psutil.Process) -> bool:
+    """It shows as a zombie once its main thread has ended, but its last thread frees the GPU."""
     try:
-        return bool(process.status() != psutil.STATUS_ZOMBIE)
+        return bool(process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1)
     except psutil.NoSuchProcess:
         return False
 
