@@ -1,5 +1,7 @@
 """The embedding tables take no GPU memory, unless host memory cannot be pinned."""
 
+import gc
+
 import pytest
 import torch
 
@@ -10,6 +12,7 @@ def allocate(shape):
     """The tables, and the bytes of GPU memory that they took."""
     from sglang.srt.scale_seq.model.embedding import allocate_tables
 
+    gc.collect()  # or earlier tests' tensors may be freed meanwhile
     before = torch.cuda.memory_allocated()
     with torch.device("cuda"):
         tables = allocate_tables(shape)
