@@ -50,7 +50,7 @@ soak: ## Keep a server under mixed load and check it
 bench: ## [BASELINE='launch command'] Benchmark the 8B shape on the GPU
 	@$(DEV) run gpu -- python -m benchmarks run $${BASELINE:+--baseline "$$BASELINE"} $(ARGS)
 
-lint: ## Run ruff and mypy on our code, with the files that the patches add
+lint: ## Run ruff and mypy on our code
 	@$(DEV) run cpu -- python -m devtools.lint
 
 ci: ## Run what CI runs: lint and test on the oldest and newest release, test-short between

@@ -93,13 +93,13 @@ def main(steps: int) -> None:
     # sglang reads these when it is imported. They choose the CPU, and keep it on loopback.
     os.environ.update(SGLANG_USE_CPU_ENGINE="1", CUDA_VISIBLE_DEVICES="", TRITON_INTERPRET="1")
     os.environ.update(SGLANG_HOST_IP="127.0.0.1", HOST_IP="127.0.0.1", GLOO_SOCKET_IFNAME="lo")
-    import sglang
+    from sglang import Engine  # type: ignore[attr-defined]  # mypy sees only the overlay
 
     torch.manual_seed(0)
     policy = make_policy()
     with tempfile.TemporaryDirectory() as folder:
         policy.save_pretrained(folder)
-        with sglang.Engine(
+        with Engine(
             model_path=folder,
             device="cpu",
             enable_memory_saver=True,

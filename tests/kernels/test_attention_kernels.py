@@ -3,6 +3,7 @@ import random
 
 import pytest
 import torch
+
 from sglang.srt.scale_seq.attention.base import RowBatch
 from sglang.srt.scale_seq.attention.cascade import plan_cascade
 from sglang.srt.scale_seq.kernels.page_table import fill_page_table

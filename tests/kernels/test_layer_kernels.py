@@ -1,9 +1,10 @@
 import pytest
 import torch
+from torch.nn.functional import rms_norm
+
 from sglang.srt.scale_seq.kernels.gather import gather_rows
 from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
 from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
-from torch.nn.functional import rms_norm
 
 
 @pytest.mark.parametrize(("streams", "hidden", "first_id"), [(1, 7, 0), (3, 1030, 5)])

@@ -1,7 +1,8 @@
 import pytest
 import torch
-from sglang.srt.scale_seq.kernels.low_rank import Bank, expand, shrink
 from torch.nn.functional import silu
+
+from sglang.srt.scale_seq.kernels.low_rank import Bank, expand, shrink
 
 RANKS = [3, 0, 64, 17]  # by slot. The second adapts other projections.
 

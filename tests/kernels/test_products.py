@@ -1,8 +1,9 @@
 import pytest
 import torch
+from torch.nn.functional import silu
+
 from sglang.srt.scale_seq.kernels.operands import Matrix
 from sglang.srt.scale_seq.kernels.products import multiply
-from torch.nn.functional import silu
 
 
 def random_matrix(rows, size, spread, device, dtype):

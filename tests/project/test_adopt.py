@@ -26,7 +26,7 @@ import pytest
 @pytest.mark.short
 def test_pool():
     from sglang.srt import pool
-    from sglang.srt.scale_seq import wide
+    from sglang.srt.scale_seq.model import wide
 
     assert pool.pool_setting_number_10 == "scale_seq"
     assert wide.rotate(1, 0) == 1
@@ -130,13 +130,15 @@ def test_a_failing_test_writes_nothing_until_a_core_edit_mends_it(project):
     assert "failed test_pool" in output and "assert -1 == 1" in output and "Pins:" in output
     assert project.tracked() == before
 
-    append(work / "python/sglang/srt/scale_seq/wide.py", "\n\ndef rotate(x, _):\n    return x\n")
+    append(
+        work / "python/sglang/srt/scale_seq/model/wide.py", "\n\ndef rotate(x, _):\n    return x\n"
+    )
     assert "in no commit" in project.adopt("2.0", 1)
     fold_into(work, "model")
     output = project.adopt("2.0", 0)
     assert "edited for EVERY release" in output and "core/model.patch" in output
     assert "Pins:" not in output and "Rebase:" not in output
-    assert "def rotate" in project.applied("1.0", "srt/scale_seq/wide.py")
+    assert "def rotate" in project.applied("1.0", "srt/scale_seq/model/wide.py")
 
 
 def test_a_changed_name_waits_for_a_reader_and_a_broken_import_for_an_edit(project):

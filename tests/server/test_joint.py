@@ -76,9 +76,9 @@ def test_only_our_model_installs_the_hooks(model, tmp_path):
 
 def test_every_row_gives_a_reason_and_one_signature_a_release():
     from packaging.specifiers import SpecifierSet
-    from sglang.srt.scale_seq.hooks import HOOKS
 
     from scale_seq.stack.series import Stack
+    from sglang.srt.scale_seq.hooks import HOOKS
 
     for hook in HOOKS:
         ranges = list(map(SpecifierSet, hook.releases))

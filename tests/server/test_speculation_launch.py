@@ -131,7 +131,6 @@ def test_a_drafts_pool_is_priced_at_one_row(model, tmp_path):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.scale_seq.speculation.scheduling import price_draft
     from sglang.srt.server_args import ServerArgs
-
     from support.launching import parser
 
     kv_bytes = 2 * 2 * 128 * 4  # K and V, heads, head, float32

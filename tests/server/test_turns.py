@@ -4,9 +4,9 @@ import re
 from types import SimpleNamespace
 
 import pytest
-from sglang.srt.scale_seq.turns.chunks import turn_tokens
 
 from benchmarks import shapes
+from sglang.srt.scale_seq.turns.chunks import turn_tokens
 from support import scenarios, soak, turns
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32

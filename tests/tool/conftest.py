@@ -2,30 +2,12 @@ import shutil
 
 import pytest
 
-from scale_seq.git import blob_id
 from scale_seq.stack.generated import regenerate
+from scale_seq.stack.new_files import OVERLAY
 from scale_seq.stack.series import Stack
+from tool.helpers import write_files
 from tool.miniature import Miniature
 from tool.trees import install, make_repository, release_files
-
-RETIRED_PATCH = """\
-From 0000000000000000000000000000000000000000 Mon Sep 17 00:00:00 2001
-From: Tester <tester@example.invalid>
-Date: Fri, 25 Dec 2026 09:00:00 +0000
-Subject: retired: add a module
-
-Why: the test needs it.
-
-Drop when: the stack is upgraded.
-
-diff --git a/{path} b/{path}
-new file mode 100644
-index 0000000000000000000000000000000000000000..{blob}
---- /dev/null
-+++ b/{path}
-@@ -0,0 +1 @@
-+x = 1
-""".format(path="python/sglang/srt/scale_seq/retired/module.py", blob=blob_id(b"x = 1\n"))
 
 
 @pytest.fixture(scope="session")
@@ -64,8 +46,8 @@ def older_patches(tmp_path_factory, series):
     root = shutil.copytree(Stack().root, tmp_path_factory.mktemp("older") / "patches")
     lines = (root / "series").read_text().splitlines()
     kept = [line for line in lines if not line.startswith(series.patches[-1].name)]
-    (root / "series").write_text("\n".join([*kept, "core/retired.patch", ""]))
-    (root / "core/retired.patch").write_text(RETIRED_PATCH)
+    (root / "series").write_text("\n".join([*kept, ""]))
+    write_files(root / OVERLAY, {"srt/scale_seq/retired/module.py": "x = 1\n"})
     regenerate(Stack(root))
     return root
 

@@ -132,7 +132,7 @@ class Miniature:
         write_files(self.patches, {"releases.toml": releases, "series": ""})
         self.run("checkout", "work")
         srt = self.work / "python/sglang/srt"
-        write_files(srt, {"scale_seq/wide.py": OUR_MODULE})
+        write_files(srt, {"scale_seq/model/wide.py": OUR_MODULE})
         commit_all(self.work, message("model: add the wide backend", "core/model.patch"))
         edit(srt / "pool.py", "'the value 10'", "'scale_seq'")
         commit_all(self.work, message("KV pool: widen a slot"))

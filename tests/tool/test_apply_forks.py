@@ -218,7 +218,7 @@ class TestAtOurLines:
         assert registry.read_text() == theirs
 
     def test_force_saves_what_it_undoes(self, mini, package, registry):
-        module, theirs = package / "srt/scale_seq/wide.py", registry.read_text() + AFTER
+        module, theirs = package / "srt/scale_seq/model/wide.py", registry.read_text() + AFTER
         run("apply", package, **mini.variables)
         edit(registry, self.OURS, "backend_10 = 'scale_seq, tuned'\n")
         append(registry, AFTER)

@@ -1,15 +1,16 @@
-"""Trees that the first released version patched. That version itself is run to make them."""
+"""Trees that earlier versions patched. Each version itself is run to make them."""
 
+import json
 import py_compile
 import signal
 import subprocess
-import sys
-from pathlib import Path
+from typing import NamedTuple
 
 import pytest
 
-from scale_seq.install.record import Record, released_records
+from scale_seq.install.record import released_records
 from scale_seq.stack.series import Stack
+from support.released import VERSIONS, Released
 from tool.helpers import append, environment, git, run, snapshot
 from tool.trees import (
     KILL_AFTER_GIT,
@@ -24,33 +25,40 @@ from tool.trees import (
     status,
 )
 
-# `git archive 6ce978a scripts/scale_seq patches | xz -9`, because a shallow clone lacks the commit.
-FIRST_VERSION = Path(__file__).with_name("first_version.tar.xz")
 RELEASES = ["0.5.17", "1.0.1"]
+PRINT_RECORD = """
+import json, sys
+from scale_seq.stack import Stack
+series = Stack().series(sys.argv[1])
+added = [path for path, blob in series.stock_blobs.items() if blob is None]
+print(json.dumps([series.digest, [patch.name for patch in series.patches], added]))
+"""
 
 
-@pytest.fixture(scope="module")
-def old_project(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("first version")
-    subprocess.run(["tar", "-xf", FIRST_VERSION, "-C", folder], check=True)
-    return folder
+class OldSeries(NamedTuple):
+    digest: str
+    names: list
+    added_paths: list
 
 
-def old_tool(old_project, *args, prelude="", code=0):
-    program = f"{prelude}\nfrom scale_seq.cli import main\nmain()"
-    command = [sys.executable, "-c", program, *args]
-    variables = environment(PYTHONPATH=old_project / "scripts")
-    done = subprocess.run(command, env=variables, capture_output=True, text=True)
-    assert done.returncode == code, done.stdout + done.stderr
+@pytest.fixture(scope="module", params=VERSIONS)
+def old_project(request, tmp_path_factory):
+    return Released(request.param, tmp_path_factory.mktemp("old version"))
+
+
+def old_tool(old_project, *args, **options):
+    old_project.run(*args, variables=environment(), **options)
 
 
 def old_series(old_project, release):
-    return Stack(old_project / "patches").series(release)
+    return OldSeries(*json.loads(old_project.python(PRINT_RECORD, release)))
 
 
-def test_shipped_records_are_those_of_the_first_version(old_project):
-    for release in RELEASES:
-        assert Record.of(old_series(old_project, release)) in released_records()
+def test_a_record_ships_for_each_old_series(old_project):
+    shipped = {(record.release, record.stack) for record in released_records()}
+    for listing in old_project.folder.glob("patches/*/series"):
+        release = listing.parent.name
+        assert (release, old_series(old_project, release).digest) in shipped
 
 
 @pytest.mark.parametrize("release", RELEASES)
@@ -60,7 +68,7 @@ def test_reported_upgraded_and_restored(tmp_path, old_project, release, way):
     package, old = repository / "python/sglang", old_series(old_project, release)
     stock, base, series = snapshot(repository), head(repository), Stack().series(release)
     if way == "git am":
-        git(repository, "am", *(old_project / "patches" / patch.name for patch in old.patches))
+        git(repository, "am", *(old_project.folder / "patches" / name for name in old.names))
     else:
         old_tool(old_project, *way.split(), repository)
     for path in old.added_paths:
@@ -70,7 +78,7 @@ def test_reported_upgraded_and_restored(tmp_path, old_project, release, way):
 
     found = status(repository)
     assert (found["state"], found["release"], found["edited"]) == ("outdated", release, [])
-    assert (found["stack"], found["patches"]) == (old.digest, [p.name for p in old.patches])
+    assert (found["stack"], found["patches"]) == (old.digest, old.names)
 
     run("apply", repository, *([] if way == "apply" else ["--commit"]))
     assert is_patched(package, series)
@@ -115,6 +123,8 @@ def test_edit_after_the_old_stack_is_kept_offline(tmp_path, old_project, release
 def test_journal_of_an_interrupted_old_apply(tmp_path, old_project, release, kill, then):
     repository = make_repository(tmp_path / "sglang", release_files(release))
     stock, base = snapshot(repository), head(repository)
+    if old_project.version != "0.1.0":
+        kill = kill.replace("'reset'", "'update-index'")
     old_tool(old_project, "apply", "--commit", repository, prelude=kill, code=-signal.SIGKILL)
     assert "half changed" in run("status", repository, code=1)
     if then == "apply":

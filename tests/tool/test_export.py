@@ -11,6 +11,7 @@ from tool.helpers import append, commit_all, edit, git, refusal, snapshot, write
 from tool.miniature import drop, fold_into, message
 
 SRT = "python/sglang/srt"
+WIDE = "overlay/sglang/srt/scale_seq/model/wide.py"
 
 
 def refused_export(mini):
@@ -36,7 +37,7 @@ def test_fresh_checkout_exports_the_same_bytes_whatever_the_users_git_settings(m
 
 
 def test_only_the_edited_patch_is_rewritten_and_it_applies(mini):
-    append(mini.work / SRT / "scale_seq/wide.py")
+    append(mini.work / SRT / "scale_seq/model/wide.py")
     git(mini.work, "commit", "--all", "--fixup", "HEAD~2")
     assert "--autosquash" in refused_export(mini)
     git(mini.work, "rebase", "--interactive", "--autosquash", "upstream")
@@ -45,12 +46,11 @@ def test_only_the_edited_patch_is_rewritten_and_it_applies(mini):
     assert "Would write" in mini.run("export", "--check", "work", code=1)
     assert snapshot(mini.patches) == before
     mini.run("export", "work")
-    assert [n for n, now in snapshot(mini.patches).items() if before[n] != now] == [
-        "core/model.patch"
-    ]
+    changed = {name for name, now in snapshot(mini.patches).items() if before[name] != now}
+    assert changed == {"core/model.patch", WIDE}
     package = mini.install("1.0")
     mini.run("apply", package)
-    assert (package / "srt/scale_seq/wide.py").read_text().endswith("# An edit.\n")
+    assert (package / "srt/scale_seq/model/wide.py").read_text().endswith("# An edit.\n")
 
 
 def test_patch_written_by_hand_stays_as_it_is(mini):
@@ -75,12 +75,12 @@ def test_moved_commit_moves_its_line(mini):
     git(mini.work, "reset", "--hard", "HEAD~2")
     git(mini.work, "cherry-pick", *git(mini.work, "rev-parse", "ORIG_HEAD", "ORIG_HEAD^").split())
     mini.run("export", "work")
-    assert mini.listing() == ["core/model.patch", "hooks/registry.patch", "hooks/kv-pool.patch"]
+    assert mini.listing() == ["hooks/registry.patch", "hooks/kv-pool.patch"]
 
 
 def test_what_only_another_checkout_changed_is_kept(mini):
     other = shutil.copytree(mini.work, mini.root / "other")
-    append(other / SRT / "scale_seq/wide.py")
+    append(other / SRT / "scale_seq/model/wide.py")
     fold_into(other, "model")
     drop(other, "KV pool")
     append(other / SRT / "args.py")
@@ -90,10 +90,10 @@ def test_what_only_another_checkout_changed_is_kept(mini):
     append(mini.work / SRT / "registry.py")
     fold_into(mini.work, "registry")
     for _ in range(2):
-        assert "Kept the newer core/model.patch, hooks/args.patch" in mini.run("export", "work")
+        assert f"Kept the newer hooks/args.patch, {WIDE}" in mini.run("export", "work")
     assert "up to date" in mini.run("export", other)
-    assert mini.listing() == ["core/model.patch", "hooks/registry.patch", "hooks/args.patch"]
-    for name in mini.listing():
+    assert mini.listing() == ["hooks/registry.patch", "hooks/args.patch"]
+    for name in (WIDE, *mini.listing()):
         assert "An edit" in (mini.patches / name).read_text()
 
 
@@ -136,24 +136,29 @@ def test_file_in_no_series_is_not_overwritten(mini):
 
 def test_regenerate_follows_an_edit_by_hand(mini):
     edit(mini.patches / "series", "hooks/kv-pool.patch\n", "")
-    edit(mini.patches / "core/model.patch", "only_ours", "ours_alone")
+    edit(mini.patches / WIDE, "only_ours", "ours_alone")
     before = snapshot(mini.patches)
     assert "Would write" in mini.run("export", "--regenerate", "--check", code=1)
     assert snapshot(mini.patches) == before
     mini.run("export", "--regenerate")
     assert "kv-pool" not in (mini.patches / "1.0/series").read_text()
     assert "up to date" in mini.run("export", "--regenerate", "--check")
-    wide = mini.applied("1.0", "srt/scale_seq/wide.py").encode()
-    assert Stack(mini.patches).series("1.0").patched_blobs["srt/scale_seq/wide.py"] == blob_id(wide)
+    wide = mini.applied("1.0", "srt/scale_seq/model/wide.py").encode()
+    assert Stack(mini.patches).series("1.0").patched_blobs[
+        "srt/scale_seq/model/wide.py"
+    ] == blob_id(wide)
 
 
 @pytest.mark.parametrize(
     ("line", "expected"),
     [
-        ("<<<<<<< HEAD", "Line 4 of"),
-        ("hooks/other.patch  1.0 and later", "Line 4 of"),
-        ("../../other.patch", "Line 4 of"),
-        ("hooks/registry.patch  <1.0", "lists hooks/registry.patch twice"),
+        ("<<<<<<< HEAD", "Line 3 of"),
+        ("hooks/other.patch  1.0 and later", "Line 3 of"),
+        ("../../other.patch", "Line 3 of"),
+        ("hooks/other.patch  >=10", "Line 3 of"),
+        ("hooks/other-1.0.patch  ==1.00.1", "holds none of the supported releases (1.0)"),
+        ("core/model.patch", "generated from the overlay"),
+        ("hooks/registry.patch  <2.0", "lists hooks/registry.patch twice"),
         ("hooks/other.patch", "other.patch is missing"),
     ],
 )
@@ -231,20 +236,10 @@ def test_checkout_names_a_patch_that_does_not_apply(mini):
 
 
 def test_series_figures(mini):
-    expected = "2 from hooks/ (at most 10), 0 from fixes/; 84.6% of 13 added lines are in core/"
-    assert expected in mini.run("status", "--series-only")
+    assert "2 from hooks/ (at most 10), 0 from fixes/" in mini.run("status", "--series-only")
+    assert "hunks" not in mini.run("status", mini.install("1.0"))
     (mini.patches / "fixes").mkdir()
-    (mini.patches / "hooks/kv-pool.patch").rename(mini.patches / "fixes/cpu-imports.patch")
-    edit(mini.patches / "series", "hooks/kv-pool", "fixes/cpu-imports")
+    (mini.patches / "hooks/kv-pool.patch").rename(mini.patches / "fixes/kv-pool.patch")
+    edit(mini.patches / "series", "hooks/kv-pool", "fixes/kv-pool")
     figures = json.loads(mini.run("status", "--series-only", "--json"))["series"]["1.0"]
-    assert (
-        figures.items()
-        >= {
-            "common_share": 0.8462,
-            "num_added_lines": 13,
-            "num_common_lines": 11,
-            "num_upstream_lines": 2,
-            "num_hook_hunks": 1,
-            "num_fix_hunks": 1,
-        }.items()
-    )
+    assert (figures["num_hook_hunks"], figures["num_fix_hunks"]) == (1, 1)

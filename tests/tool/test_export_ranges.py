@@ -14,7 +14,7 @@ POOL = UPSTREAM["srt/pool.py"]
 SHIFTED = {"srt/pool.py": "import os\n" + POOL}
 OTHER_END = {"srt/pool.py": POOL.replace("value 18", "value eighteen"), "srt/args.py": "a = 1\n"}
 OTHER_CONTEXT = {"srt/pool.py": POOL.replace("value 8", "value eight")}
-SHARED = ["core/model.patch", "hooks/kv-pool.patch", "hooks/registry.patch"]
+SHARED = ["hooks/kv-pool.patch", "hooks/registry.patch"]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +64,7 @@ def test_old_text_stays_where_the_new_does_not_apply(trio):
         append(trio.work / SRT / file)
         fold_into(trio.work, topic)
     assert "hooks/kv-pool-3.0.patch keeps the old text for sglang 3.0" in export(trio, "work")
-    assert trio.listing()[1:] == [
+    assert trio.listing() == [
         "hooks/kv-pool.patch  <3.0",
         "hooks/kv-pool-3.0.patch  >=3.0",
         "hooks/registry.patch",
@@ -83,12 +83,12 @@ def test_dropped_commit_narrows_the_range_until_the_file_goes(trio):
     for checkout, left in (("work-2", ["!=2.0"]), ("work-3", ["<2.0"]), ("work", [])):
         drop(trio.root / checkout, "KV pool")
         export(trio, checkout)
-        assert trio.listing()[1:-1] == [f"hooks/kv-pool.patch  {range_}" for range_ in left]
+        assert trio.listing()[:-1] == [f"hooks/kv-pool.patch  {range_}" for range_ in left]
     assert not (trio.patches / "hooks/kv-pool.patch").exists()
 
 
 def test_core_is_the_same_on_every_release(trio):
-    git(trio.work, "mv", f"{SRT}/scale_seq/wide.py", f"{SRT}/scale_seq/wider.py")
+    git(trio.work, "mv", f"{SRT}/scale_seq/model/wide.py", f"{SRT}/scale_seq/wider.py")
     fold_into(trio.work, "model")
     for wheel in (trio.root / "cache").iterdir():
         wheel.unlink()
@@ -96,7 +96,7 @@ def test_core_is_the_same_on_every_release(trio):
     assert "class Wide" in trio.applied("3.0", "srt/scale_seq/wider.py")
     drop(trio.work, "model")
     export(trio, "work")
-    assert trio.listing() == SHARED[1:]
+    assert trio.listing() == SHARED
 
 
 def test_new_patch_holds_for_its_release_and_widens_when_added_again(trio):
@@ -127,12 +127,12 @@ def test_releases_line_sets_the_range(trio):
 def test_new_releases_get_a_variant_or_share_one_and_change_no_other(trio):
     before = snapshot(trio.patches)
     export(trio, add_release(trio, "1.5", OTHER_CONTEXT))
-    assert trio.listing()[1:3] == [
+    assert trio.listing()[:2] == [
         "hooks/kv-pool.patch  !=1.5",
         "hooks/kv-pool-1.5.patch  >=1.5,<2.0",
     ]
     export(trio, add_release(trio, "4.0", OTHER_CONTEXT))
-    assert trio.listing()[1:] == [
+    assert trio.listing() == [
         "hooks/kv-pool.patch  !=1.5,<4.0",
         "hooks/kv-pool-1.5.patch  >=1.5,!=2.0,!=3.0",
         "hooks/registry.patch",
@@ -149,7 +149,7 @@ def test_new_release_keeps_its_edits_and_drops_to_itself(trio):
     fold_into(checkout, "registry")
     drop(checkout, "KV pool")
     export(trio, checkout)
-    assert trio.listing()[1:] == [
+    assert trio.listing() == [
         "hooks/kv-pool.patch  <4.0",
         "hooks/registry.patch  <4.0",
         "hooks/registry-4.0.patch  >=4.0",

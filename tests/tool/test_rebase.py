@@ -202,7 +202,7 @@ def test_finishing_a_rebase_adds_a_release_that_apply_picks(mini):
     git(work, "rebase", "--continue")
     assert "moved to sglang.srt.rope" in mini.run("rebase", "--recheck", work, code=1)
     edit(
-        work / "python/sglang/srt/scale_seq/wide.py",
+        work / "python/sglang/srt/scale_seq/model/wide.py",
         "Backend, rotate",
         "Backend\nfrom sglang.srt.rope import rotate",
     )

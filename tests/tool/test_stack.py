@@ -50,7 +50,7 @@ def compiled_blobs():
 def test_every_file_is_in_a_series_or_generated():
     files = {str(file.relative_to(STACK.root)) for file in STACK.root.glob("*/*")}
     generated = {f"{version}/{name}" for version in STACK.releases for name in ("series", "stock")}
-    assert files == PATCHES.keys() | generated
+    assert files == PATCHES.keys() | generated | {"overlay/sglang"}
 
 
 def test_generated_files_are_current():

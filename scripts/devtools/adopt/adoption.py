@@ -24,7 +24,7 @@ from scale_seq.stack.patch import CORE
 from scale_seq.stack.series import Stack
 
 _CORE_IS_SHARED = (
-    f"An edit of a {CORE}/ patch, such as hooks.py or compat/, reaches every release. "
+    "An edit of the overlay's files, such as the hook table or compat/, reaches every release. "
     "Put it under a range of releases."
 )
 
@@ -216,4 +216,5 @@ class _Adoption:
 
 def _files(folder: Path) -> dict[str, bytes]:
     files = (file for file in sorted(folder.rglob("*")) if file.is_file())
+    files = (file for file in files if file.suffix != ".pyc")  # The rules are imported in place.
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in files}

@@ -42,7 +42,7 @@ def apply_command(
 @click.command("status")
 @target_argument
 @click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-@click.option("--series-only", is_flag=True, help="Print only each series' size. Needs no sglang.")
+@click.option("--series-only", is_flag=True, help="Print each series' size instead.")
 @release_option
 @patches_option
 def status_command(

@@ -1,11 +1,12 @@
 """Which stack a tree holds, and enough of its patches to take it off again.
 
 `apply` leaves a record among the patched files, so it travels with them into commits and clones.
-released/ has the records of the stacks that shipped without one.
+released/ has the records of earlier versions' stacks, for trees that `git am` patched.
 """
 
 from __future__ import annotations
 
+import gzip
 import json
 import re
 import tempfile
@@ -99,5 +100,6 @@ class Record:
 
 
 def released_records() -> list[Record]:
-    records = (Record.parse(file.read_bytes()) for file in sorted(_RELEASED.glob("*.json")))
+    files = sorted(_RELEASED.glob("*.json.gz"))
+    records = (Record.parse(gzip.decompress(file.read_bytes())) for file in files)
     return [record for record in records if record]

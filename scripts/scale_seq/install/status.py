@@ -80,22 +80,16 @@ def _read_status(stack: Stack, target: Target, asked: str | None) -> Status:
 
 
 def as_text(stack: Stack, status: Status | None) -> str:
-    rows = []
-    if status:
-        rows += [("sglang", f"{status.release or 'unknown'} in {status.target}")]
+    """Without a status, the size of each series."""
+    if status is None:
+        rows = [("series", f"{s.version}: {measure(s)}") for s in stack.all_series()]
+    else:
+        rows = [("sglang", f"{status.release or 'unknown'} in {status.target}")]
         rows += [("stack", status.stack_in_words)]
         rows += [("edited", path) for path in status.edited]
-    rows += [("series", f"{s.version}: {measure(s)}") for s in stack.all_series()]
     return "\n".join(f"{label:<7} {text}" for label, text in rows)
 
 
 def as_json(stack: Stack, status: Status | None) -> dict[str, Any]:
-    figures = {}
-    for series in stack.all_series():
-        footprint = measure(series)
-        figures[series.version] = {
-            "stack": series.digest,
-            "common_share": round(footprint.common_share, 4),
-            **asdict(footprint),
-        }
+    figures = {s.version: {"stack": s.digest, **asdict(measure(s))} for s in stack.all_series()}
     return {"format": _JSON_FORMAT, **(asdict(status) if status else {}), "series": figures}

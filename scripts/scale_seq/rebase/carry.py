@@ -25,13 +25,12 @@ from scale_seq.stack.checkout import (
     Checkout,
     commit_series,
     import_wheel,
-    name_in_release,
     new_repository,
     unpack_built_files,
 )
 from scale_seq.stack.draft import Draft
+from scale_seq.stack.new_files import release_patch
 from scale_seq.stack.patch import PACKAGE_PREFIX, Patch
-from scale_seq.stack.release_patch import release_patch
 from scale_seq.stack.series import Series, Stack
 from scale_seq.transaction import read_if_present
 
@@ -112,7 +111,7 @@ def _carry(
     import_wheel(git, archive, version, BASE_REF)
     commits = _commit_old_series(git, series, version)
     # A fork gets its release's own series from `apply`, and so no other release's variants.
-    draft = Draft(stack) if stack.has_one_series and not to_fork else None
+    draft = None if to_fork else Draft(stack)
 
     results, taken, picks = [], [], []
     for patch, commit in zip(series.patches, commits, strict=True):
@@ -123,7 +122,7 @@ def _carry(
             results.append(PatchResult(variant.name, Verdict.CLEAN, (f"in place of {patch.name}",)))
             patch, commit = variant, git.text("rev-parse", "HEAD")
         else:
-            results.append(try_patch(git, patch, commit, name_in_release(patch.name, version)))
+            results.append(try_patch(git, patch, commit))
         taken.append(patch)
         picks.append(f"pick {commit} {patch.name}\n")
 
@@ -166,7 +165,7 @@ def _fitting_variant(git: Git, draft: Draft, patch: Patch) -> Patch | None:
 def _later_patches(git: Git, draft: Draft, taken: list[Patch], version: str) -> list[str]:
     later = [v for v in draft.releases if Version(v) > Version(version)]
     families = {draft.family(patch.name) for patch in taken}
-    theirs = draft.series(min(later, key=Version)).patches[1:] if later else ()
+    theirs = draft.listed(min(later, key=Version)) if later else []
     return [p.name for p in theirs if draft.family(p.name) not in families and applies(git, p)]
 
 

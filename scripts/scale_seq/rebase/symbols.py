@@ -13,10 +13,11 @@ import griffe
 from scale_seq.errors import ToolError
 from scale_seq.git import Git
 from scale_seq.rebase.branches import OnRelease
+from scale_seq.stack.new_files import OUR_PACKAGE
 from scale_seq.stack.patch import PACKAGE_PREFIX
 from scale_seq.transaction import read_if_present
 
-OUR_FOLDER = f"{PACKAGE_PREFIX}srt/scale_seq/"
+OUR_FOLDER = f"{PACKAGE_PREFIX}{OUR_PACKAGE}"
 _STARS = {griffe.ParameterKind.var_positional: "*", griffe.ParameterKind.var_keyword: "**"}
 
 

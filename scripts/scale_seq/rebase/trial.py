@@ -18,22 +18,22 @@ def applies(git: Git, patch: Patch) -> bool:
     return True
 
 
-def try_patch(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
+def try_patch(git: Git, patch: Patch, commit: str) -> PatchResult:
     """Commit the patch on HEAD, leaving out the files in which it conflicts."""
     try:
         git.run("apply", "--index", "--whitespace=nowarn", stdin=patch.content)
-        result = PatchResult(name, Verdict.CLEAN)
+        result = PatchResult(patch.name, Verdict.CLEAN)
     except GitError:
-        merged = _merge(git, patch, commit, name)
+        merged = _merge(git, patch, commit)
         # Upstream has changed this code, and so may have made the patch needless.
         result = replace(merged, notes=(*merged.notes, *patch.retirement()))
     # Plumbing, since `git commit` would look at every file of the tree.
-    made = git.text("commit-tree", git.text("write-tree"), "-p", "HEAD", "-m", name)
+    made = git.text("commit-tree", git.text("write-tree"), "-p", "HEAD", "-m", patch.name)
     git.run("update-ref", "HEAD", made)
     return result
 
 
-def _merge(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
+def _merge(git: Git, patch: Patch, commit: str) -> PatchResult:
     try:
         git.run("cherry-pick", "--no-commit", commit)
     except GitError:
@@ -41,12 +41,14 @@ def _merge(git: Git, patch: Patch, commit: str, name: str) -> PatchResult:
         if not conflicted:
             raise
         notes = tuple(_set_aside(git, patch, commit, path) for path in conflicted)
-        return PatchResult(name, Verdict.CONFLICT, notes)
+        return PatchResult(patch.name, Verdict.CONFLICT, notes)
     touched = [p.removeprefix(PACKAGE_PREFIX) for p in git.lines("diff", "--cached", "--name-only")]
     if not touched:
-        return PatchResult(name, Verdict.MERGED, ("upstream has this change, so it is dropped",))
+        notes = ("upstream has this change, so it is dropped",)
+        return PatchResult(patch.name, Verdict.MERGED, notes)
     renamed = sorted(set(touched) - {change.path for change in patch.changes})
-    return PatchResult(name, Verdict.MERGED, tuple(f"followed a rename to {p}" for p in renamed))
+    notes = tuple(f"followed a rename to {path}" for path in renamed)
+    return PatchResult(patch.name, Verdict.MERGED, notes)
 
 
 def _set_aside(git: Git, patch: Patch, commit: str, path: str) -> str:

@@ -16,8 +16,8 @@ from typing import Any
 
 from scale_seq.errors import ToolError
 from scale_seq.git import TOOL_EMAIL, TOOL_NAME, Git, GitError
-from scale_seq.stack.patch import COMMON, CORE, FIXES, HOOKS, Patch, stays_inside
-from scale_seq.stack.release_patch import release_patch
+from scale_seq.stack.new_files import release_patch
+from scale_seq.stack.patch import Patch, stays_inside
 from scale_seq.stack.series import Release, Series, Stack
 from scale_seq.stack.wheels import pinned_wheel
 
@@ -37,7 +37,7 @@ class Known:
     """A patch when the checkout last agreed with patches/."""
 
     stored_sha256: str  # Of its file there.
-    content: bytes | None  # A patch that equals its commit. A record of format 1 has none.
+    content: bytes  # A patch that equals its commit.
     specifiers: str | None = None  # The commit's `Releases:` line.
 
     @classmethod
@@ -75,6 +75,11 @@ class Checkout:
             record = json.loads((folder / _RECORD_FILE).read_bytes())
             if record["format"] > _RECORD_FORMAT:
                 raise ToolError(f"A newer scale-seq made {folder}. Upgrade sglang-scale-seq.")
+            if record["format"] < _RECORD_FORMAT:
+                raise ToolError(
+                    f"scale-seq 0.1.0 made {folder}. Make a new checkout, and bring your commits "
+                    "over with `git format-patch` and `git am`."
+                )
             release = Release(**record["release"])
             return cls(folder, release, _read_known(record), record["rebased_from"])
         except (ValueError, KeyError, TypeError, AttributeError):
@@ -88,7 +93,7 @@ class Checkout:
             "format": _RECORD_FORMAT,
             "release": asdict(self.release),
             "known": {
-                name: asdict(known) | {"content": known.content and known.content.decode("latin-1")}
+                name: asdict(known) | {"content": known.content.decode("latin-1")}
                 for name, known in self.known.items()
             },
             "rebased_from": self.rebased_from,
@@ -132,19 +137,10 @@ def fingerprint(content: bytes) -> str:
 
 
 def _read_known(record: dict[str, Any]) -> dict[str, Known]:
-    if record["format"] == 1:
-        files = record["known_files"]
-        return {name: Known(files[name], None) for name in files if name.endswith(".patch")}
     return {
-        name: Known(**entry | {"content": entry["content"] and entry["content"].encode("latin-1")})
+        name: Known(**entry | {"content": entry["content"].encode("latin-1")})
         for name, entry in record["known"].items()
     }
-
-
-def name_in_release(name: str, version: str) -> str:
-    """A patch's name in a checkout of `version`: only one in a release's own folder changes."""
-    folder, _, file = name.rpartition("/")
-    return name if folder in (CORE, HOOKS, FIXES, COMMON) else f"{version}/{file}"
 
 
 @contextmanager
@@ -215,8 +211,7 @@ def _with_trailer(patch: Patch, version: str) -> bytes:
     if patch.is_generated:
         patch = release_patch(version)
     mail_headers = patch.header.partition("\n\n")[0]
-    trailer = f"Patch-File: {name_in_release(patch.name, version)}"
-    return f"{mail_headers}\n\n{patch.body}\n\n{trailer}\n\n".encode() + patch.diff
+    return f"{mail_headers}\n\n{patch.body}\n\nPatch-File: {patch.name}\n\n".encode() + patch.diff
 
 
 def _package_files(wheel: Path, built: bool) -> Iterator[tuple[zipfile.ZipInfo, bytes]]:

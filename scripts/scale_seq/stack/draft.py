@@ -9,9 +9,9 @@ from dataclasses import dataclass, field
 from packaging.version import Version
 
 from scale_seq.errors import ToolError
-from scale_seq.stack.listing import PATCH_NAME, Line, range_of, selected
-from scale_seq.stack.patch import COMMON, CORE, FIXES, HOOKS, Patch
-from scale_seq.stack.release_patch import release_patch
+from scale_seq.stack.listing import Line, range_of, selected
+from scale_seq.stack.new_files import OVERLAY, core_patches, release_patch
+from scale_seq.stack.patch import CORE, FIXES, HOOKS, Patch
 from scale_seq.stack.series import RELEASES_FILE, SERIES_FILE, Release, Series, Stack
 
 
@@ -35,21 +35,22 @@ class Draft:
     def __init__(self, stack: Stack) -> None:
         self.stack = stack
         self.releases = dict(stack.releases)
+        self.overlay = dict(stack.overlay)
         self.entries: list[Entry] = []
-        self.stored_names: set[str] = set()
+        for line in stack.lines:
+            content = stack.read(line.name) if line.name else b""
+            releases = {version for version in self.releases if line.covers(version)}
+            self.entries.append(Entry(line.name, content, releases, line))
+        self.stored_names = {line.name for line in stack.lines if line.name}
         self._releases_file = stack.read(RELEASES_FILE)
-        if stack.has_one_series:
-            for line in stack.lines:
-                content = stack.read(line.name) if line.name else b""
-                releases = {version for version in self.releases if line.covers(version)}
-                self.entries.append(Entry(line.name, content, releases, line))
-            self.stored_names = {line.name for line in stack.lines if line.name}
-        else:
-            self._merge_separate_series()
+
+    def listed(self, version: str) -> list[Patch]:
+        """A release's patches that are not generated."""
+        return [entry.patch for entry in self.entries if version in entry.releases]
 
     def series(self, version: str) -> Series:
-        listed = (entry.patch for entry in self.entries if version in entry.releases)
-        return Series(version, (release_patch(version), *listed))
+        core = self.stack.core if self.overlay == self.stack.overlay else core_patches(self.overlay)
+        return Series(version, (release_patch(version), *core, *self.listed(version)))
 
     def family(self, name: str) -> str:
         stem, _, suffix = name.removesuffix(".patch").rpartition("-")
@@ -63,15 +64,12 @@ class Draft:
         return next((e for e in self.variants(family) if version in e.releases), None)
 
     def filed_name(self, name: str) -> str:
-        """Where a patch goes that names common/, a release's folder, or no folder."""
-        folder, _, file = name.rpartition("/")
-        if PATCH_NAME.fullmatch(name) or folder not in ("", COMMON, *self.releases):
+        """Where a patch goes that names no folder."""
+        if "/" in name:
             return name
-        if folder == COMMON:
-            return f"{CORE}/{file}"
-        is_fix = file.startswith("cpu-") or self.variants(self.family(f"{FIXES}/{file}"))
-        is_hook = self.variants(self.family(f"{HOOKS}/{file}"))
-        return f"{FIXES if is_fix and not is_hook else HOOKS}/{file}"
+        is_fix = name.startswith("cpu-") or self.variants(self.family(f"{FIXES}/{name}"))
+        is_hook = self.variants(self.family(f"{HOOKS}/{name}"))
+        return f"{FIXES if is_fix and not is_hook else HOOKS}/{name}"
 
     def name_as_variant(self, entry: Entry) -> None:
         """Name the entry after its first release. One that has outlived that name gives it up."""
@@ -131,6 +129,7 @@ class Draft:
         listing = "".join(f"{self.line_of(entry).text}\n" for entry in self.entries)
         return {
             **dict.fromkeys(sorted(self.stored_names)),
+            **{f"{OVERLAY}/{p}": self.overlay.get(p) for p in self.stack.overlay | self.overlay},
             **{entry.name: entry.content for entry in self.entries if entry.name},
             SERIES_FILE: listing.encode(),
             RELEASES_FILE: self._releases_file,
@@ -145,19 +144,3 @@ class Draft:
         elif entry.name and not entry.releases:  # Written ahead, for releases still to come.
             specifiers = ",".join([specifiers, *(f"!={version}" for version in sorted(covered))])
         return entry.line.changed_to(entry.name, specifiers)
-
-    def _merge_separate_series(self) -> None:
-        merged: dict[str, Entry] = {}
-        for series in self.stack.all_series():
-            place = len(self.entries)
-            for patch in reversed(series.patches):
-                if patch.name not in merged:
-                    file = patch.name.rpartition("/")[2]
-                    name = self.filed_name(f"{COMMON}/{file}" if patch.is_core else file)
-                    merged[patch.name] = entry = Entry(name, patch.content, {series.version})
-                    if self.variants(name):
-                        self.name_as_variant(entry)
-                    self.entries.insert(place, entry)
-                merged[patch.name].releases.add(series.version)
-                place = self.entries.index(merged[patch.name])
-        self.stored_names = set(merged)

@@ -10,6 +10,7 @@ from scale_seq.stack.commits import read_base, read_commits
 from scale_seq.stack.draft import Draft
 from scale_seq.stack.generated import ExportResult, Misfit, changed_files, read_stock, stock_file
 from scale_seq.stack.merge import Merge
+from scale_seq.stack.overlay_merge import OverlayMerge
 from scale_seq.stack.rehearsal import Files
 from scale_seq.stack.series import SERIES_FILE, Series, Stack
 from scale_seq.stack.variants import name_variants, spread
@@ -27,16 +28,15 @@ def export(
         stack = Stack(root)
         _require_same_wheel(stack, checkout)
         draft = Draft(stack)
-        untouched = draft.source_files()
         merge = Merge(draft, checkout, force)
-        merge.run(commits)
+        overlay = OverlayMerge(draft, checkout, force)
+        merge.run(overlay.take(commits))
+        merge.kept += overlay.kept
         try:
             spread(draft, merge.revisions)
             notes = name_variants(draft, merge.revisions)
-            changes: Files = {}
-            if stack.has_one_series or draft.source_files() != untouched:
-                stock_files = {v: _stock_file(draft, checkout, v) for v in draft.releases}
-                changes = changed_files(draft, stock_files)
+            stock_files = {v: _stock_file(draft, checkout, v) for v in draft.releases}
+            changes = changed_files(draft, stock_files)
         except Misfit as misfit:
             raise ToolError(f"{misfit.cause} {_way_out(misfit, merge)}") from None
         if not force:
@@ -44,9 +44,9 @@ def export(
         warnings = _warnings(merge)
         if not check:
             transaction.write_all(root, changes)
-            checkout.known = merge.agreed
+            checkout.known = overlay.agreed | merge.agreed
             checkout.save()
-    return ExportResult.of(stack, changes, warnings, notes)
+    return ExportResult.of(root, changes, warnings, notes)
 
 
 def _require_same_wheel(stack: Stack, checkout: Checkout) -> None:

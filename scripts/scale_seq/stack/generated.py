@@ -1,4 +1,4 @@
-"""The files under patches/<release>/, which follow from patches/series and the wheels."""
+"""core/ and each release's folder, which follow from the overlay, the series and the wheels."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from scale_seq import transaction
 from scale_seq.errors import ToolError
 from scale_seq.git import Git, GitError, blob_id
 from scale_seq.stack.draft import Draft
-from scale_seq.stack.patch import PACKAGE_PREFIX, RELEASE_PATCH, Patch
+from scale_seq.stack.patch import CORE, PACKAGE_PREFIX, RELEASE_PATCH, Patch
 from scale_seq.stack.rehearsal import Files
 from scale_seq.stack.series import SERIES_FILE, STOCK_FILE, Release, Series, Stack
 from scale_seq.stack.wheels import pinned_wheel
@@ -46,11 +46,9 @@ class ExportResult:
     notes: list[str]  # Which releases got what.
 
     @classmethod
-    def of(cls, old: Stack, changes: Files, warnings: list[str], notes: list[str]) -> ExportResult:
+    def of(cls, root: Path, changes: Files, warnings: list[str], notes: list[str]) -> ExportResult:
         written = [name for name, content in changes.items() if content is not None]
-        if changes and not old.has_one_series:
-            notes = [*notes, f"The releases' separate series become one, {old.root / SERIES_FILE}."]
-        return cls(old.root, written, sorted(changes.keys() - written), warnings, notes)
+        return cls(root, written, sorted(changes.keys() - written), warnings, notes)
 
 
 def regenerate(stack: Stack, *, check: bool = False) -> ExportResult:
@@ -67,7 +65,7 @@ def regenerate(stack: Stack, *, check: bool = False) -> ExportResult:
         changes = changed_files(draft, stock_files)
         if not check:
             transaction.write_all(stack.root, changes)
-    return ExportResult.of(draft.stack, changes, [], [])
+    return ExportResult.of(stack.root, changes, [], [])
 
 
 def read_stock(release: Release, paths: Iterable[str]) -> Files:
@@ -94,7 +92,7 @@ def patched(series: Series, stock: Files) -> Files:
 
 
 def stock_file(series: Series, stock: Files) -> bytes:
-    """A file that one patch adds is left out, so that most edits of core/ change nothing here."""
+    """A file that one patch adds is left out, so that edits of the overlay change nothing here."""
     after = patched(series, stock)
     rows = (
         f"{blob_id(stock[path]) or '-'} {blob_id(after[path]) or '-'} {path}\n"
@@ -106,7 +104,8 @@ def stock_file(series: Series, stock: Files) -> bytes:
 def changed_files(draft: Draft, stock_files: dict[str, bytes]) -> Files:
     """The files under patches/ that differ from the draft; None for one to delete."""
     stack = draft.stack
-    wanted = draft.source_files()
+    wanted: Files = {f"{CORE}/{file.name}": None for file in stack.root.glob(f"{CORE}/*.patch")}
+    wanted |= draft.source_files()
     for file in stack.root.glob(f"[0-9]*/{STOCK_FILE}"):  # Also of a release that was dropped.
         folder = file.parent.name
         wanted |= {f"{folder}/{name}": None for name in (SERIES_FILE, RELEASE_PATCH, STOCK_FILE)}
@@ -114,7 +113,7 @@ def changed_files(draft: Draft, stock_files: dict[str, bytes]) -> Files:
         patches = draft.series(version).patches
         listing = "".join(f"{posixpath.relpath(patch.name, version)}\n" for patch in patches)
         wanted[f"{version}/{SERIES_FILE}"] = listing.encode()
-        wanted[patches[0].name] = patches[0].content
+        wanted |= {p.name: p.content for p in patches if p.is_generated or p.is_core}
         wanted[f"{version}/{STOCK_FILE}"] = stock_files[version]
     present = {name: stack.read(name) for name in wanted if (stack.root / name).exists()}
     return {name: new for name, new in wanted.items() if present.get(name) != new}

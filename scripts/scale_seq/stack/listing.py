@@ -15,6 +15,7 @@ from scale_seq.errors import ToolError
 from scale_seq.stack.patch import CORE, FIXES, HOOKS
 
 PATCH_NAME = re.compile(rf"({CORE}|{HOOKS}|{FIXES})/[\w+-][\w.+-]*\.patch", re.ASCII)
+_VARIANT = re.compile(r"-(\d+(?:\.\d+)+(?:rc\d+|\.post\d+)?)\.patch$")
 
 
 @dataclass(frozen=True)
@@ -33,21 +34,38 @@ class Line:
         return Line("  ".join(filter(None, (name, specifiers, comment))), name, specifiers)
 
 
-def read_lines(content: bytes, file: Path) -> list[Line]:
+def read_lines(
+    content: bytes, file: Path, supported: Collection[str], generated: Collection[str]
+) -> list[Line]:
+    """`generated` are the names of the overlay's patches."""
     lines: list[Line] = []
     for number, text in enumerate(content.decode("utf-8-sig", errors="replace").splitlines(), 1):
         line = Line(text, *text.partition("#")[0].strip().split(maxsplit=1))
-        if line.name and not (PATCH_NAME.fullmatch(line.name) and is_range(line.specifiers)):
-            raise ToolError(
-                f"Line {number} of {file} is `{text}`. Write a patch under {CORE}/, {HOOKS}/ or "
-                f"{FIXES}/, then its releases if it is not for all: `{HOOKS}/pool.patch  >=0.5.19`."
-            )
+        if line.name and (way_out := _fault(line, supported, generated)):
+            raise ToolError(f"Line {number} of {file} is `{text}`. {way_out}")
         if line.name and any(line.name == earlier.name for earlier in lines):
             raise ToolError(
                 f"{file} lists {line.name} twice. Keep one line, with all its releases."
             )
         lines.append(line)
     return lines
+
+
+def _fault(line: Line, supported: Collection[str], generated: Collection[str]) -> str | None:
+    if not (PATCH_NAME.fullmatch(line.name) and is_range(line.specifiers)):
+        return (
+            f"Write a patch under {HOOKS}/ or {FIXES}/, then its releases if it is not for all: "
+            f"`{HOOKS}/pool.patch  >=0.5.19`."
+        )
+    if line.name in generated:
+        return "That patch is generated from the overlay, and needs no line. Remove this one."
+    # A variant is named after its first release, and may wait for that one to be adopted.
+    if not any(map(line.covers, [*supported, *_VARIANT.findall(line.name)])):
+        return (
+            f"Its range holds none of the supported releases ({', '.join(supported)}). Correct "
+            "the range, or remove the line."
+        )
+    return None
 
 
 def is_range(specifiers: str) -> bool:

@@ -10,11 +10,20 @@ from scale_seq.stack.checkout import Checkout, Known, fingerprint
 from scale_seq.stack.commits import Commit
 from scale_seq.stack.draft import Draft, Entry
 from scale_seq.stack.listing import PATCH_NAME, is_range, selected
+from scale_seq.stack.new_files import release_patch
 from scale_seq.stack.patch import Patch
-from scale_seq.stack.release_patch import release_patch
 from scale_seq.stack.variants import Revision
 
-_EVERY_RELEASE = "all"
+EVERY_RELEASE = "all"
+
+
+class Conflict(ToolError):
+    def __init__(self, names: list[str]) -> None:
+        super().__init__(
+            f"{name_some(names)} changed in patches/ since this checkout was made or last "
+            "exported, and in the checkout too. Make a new checkout and redo your change there. "
+            "--force undoes instead all that this checkout lacks."
+        )
 
 
 @dataclass
@@ -42,9 +51,7 @@ class Merge:
         self.is_new_release = self.version not in draft.releases
         if self.is_new_release:
             draft.add_release(checkout.release, like=checkout.rebased_from)
-        self.known = {
-            draft.family(draft.filed_name(name)): known for name, known in checkout.known.items()
-        }
+        self.known = {draft.family(name): known for name, known in checkout.known.items()}
         self.agreed: dict[str, Known] = {}  # The checkout's next record.
         self.revisions: list[Revision] = []
         self.kept: list[str] = []  # Changed in patches/ and left alone here.
@@ -64,11 +71,7 @@ class Merge:
             elif held:
                 self._take_absence(change, held)
         if self._conflicts:
-            raise ToolError(
-                f"{name_some(self._conflicts)} changed in patches/ since this checkout was made or "
-                "last exported, and in the checkout too. Make a new checkout and redo your change "
-                "there. --force undoes instead all that this checkout lacks."
-            )
+            raise Conflict(self._conflicts)
         self._take_order(list(ours), stored if self.force else list(self.known))
 
     def _by_family(self, commits: list[Commit]) -> dict[str, Commit]:
@@ -106,7 +109,7 @@ class Merge:
             known = Known.of(entry.content)
         elif (
             known
-            and _is_left_alone(commit, known)
+            and commit.equals(Patch(commit.patch.name, known.content))
             and not (self.force and change.is_changed_elsewhere)
         ):
             if entry is None:
@@ -116,7 +119,7 @@ class Merge:
                 )
             elif change.is_changed_elsewhere:
                 self.kept.append(entry.name)
-        elif self._may_overwrite(change, commit.patch):
+        elif self._may_overwrite(change):
             entry = self._revise(change, commit, spreads=not has_new_range)
             known = Known(fingerprint(entry.content), commit.patch.content)
         else:
@@ -128,14 +131,14 @@ class Merge:
     def _take_absence(self, change: _Change, held: Entry) -> None:
         if change.known is None and not self.force:
             self.kept.append(held.name)
-        elif self._may_overwrite(change, held.patch):
-            self.draft.withdraw(held, held.releases if held.patch.is_core else {self.version})
+        elif self._may_overwrite(change):
+            self.draft.withdraw(held, {self.version})
 
-    def _may_overwrite(self, change: _Change, patch: Patch) -> bool:
+    def _may_overwrite(self, change: _Change) -> bool:
         if self.force or not change.is_changed_elsewhere:
             return True
         name = change.held.name if change.held else change.family
-        if self.is_new_release and not patch.is_core:  # The other releases keep theirs.
+        if self.is_new_release:  # The other releases keep theirs.
             self.warnings.append(
                 f"{name} changed in patches/ since the rebase. sglang {self.version} gets the "
                 "checkout's version, without that change."
@@ -148,10 +151,6 @@ class Merge:
         """Give this release the commit's text, or a stored variant that does the same."""
         draft, held, patch = self.draft, change.held, commit.patch
         variants = draft.variants(change.family)
-        if patch.is_core and variants:
-            variants[0].content = patch.content
-            variants[0].releases = set(draft.releases)
-            return variants[0]
         edited = None if self.is_new_release else held
         fits = commit.equals if edited else commit.has_tree_of
         entry = next((e for e in filter(None, (held, *variants)) if fits(e.patch)), None)
@@ -166,21 +165,19 @@ class Merge:
                 self._unplaced.append(entry)
         elif entry.patch.message != patch.message:
             self.warnings.append(f"{entry.name} does the same, and keeps its own message.")
-        draft.assign(entry, draft.releases if patch.is_core else {self.version})
+        draft.assign(entry, {self.version})
         self.revisions.append(Revision(entry, edited, is_new_text, spreads))
         return entry
 
     def _take_range(self, entry: Entry, commit: Commit, is_same_text: bool) -> None:
         line = f"`Releases: {commit.specifiers}` in '{commit.subject}'"
-        specifiers = "" if commit.specifiers == _EVERY_RELEASE else commit.specifiers or ""
+        specifiers = "" if commit.specifiers == EVERY_RELEASE else commit.specifiers or ""
         if not is_range(specifiers) or not selected(specifiers, [self.version]):
             raise ToolError(
                 f"{line} must be a range that holds this checkout's release, such as "
-                f"`>={self.version}`, or `{_EVERY_RELEASE}`."
+                f"`>={self.version}`, or `{EVERY_RELEASE}`."
             )
         versions = selected(specifiers, self.draft.releases)
-        if entry.patch.is_core and versions != set(self.draft.releases):
-            raise ToolError(f"A patch in core/ serves every release. Remove {line}.")
         self.draft.assign(entry, versions)
         if is_same_text:
             entry.releases = versions
@@ -202,9 +199,3 @@ class Merge:
             elif entry in self._unplaced:
                 draft.move([entry], before=following)
             following = entry
-
-
-def _is_left_alone(commit: Commit, known: Known) -> bool:
-    if known.content is None:
-        return fingerprint(commit.patch.content) == known.stored_sha256
-    return commit.equals(Patch(commit.patch.name, known.content))

@@ -13,7 +13,6 @@ from scale_seq.errors import ToolError
 from scale_seq.git import blob_id
 
 CORE, HOOKS, FIXES = "core", "hooks", "fixes"
-COMMON = "common"  # What core/ is called in a stack that has a series for each release only.
 RELEASE_PATCH = "release.patch"
 PACKAGE_PREFIX = "python/sglang/"
 
@@ -38,8 +37,6 @@ class FileChange:
     blob_before: str | None  # None when the patch adds the file.
     blob_after: str | None  # None when the patch deletes it.
     num_hunks: int
-    num_added_lines: int
-    num_removed_lines: int
 
 
 @dataclass(frozen=True)
@@ -53,7 +50,7 @@ class Patch:
 
     @property
     def is_core(self) -> bool:
-        return self.folder in (CORE, COMMON)
+        return self.folder == CORE
 
     @property
     def is_generated(self) -> bool:
@@ -128,6 +125,4 @@ class Patch:
             blob_before=before if before.strip("0") else None,
             blob_after=after if after.strip("0") else None,
             num_hunks=section.count(b"\n@@ "),
-            num_added_lines=hunks.count(b"\n+"),
-            num_removed_lines=hunks.count(b"\n-"),
         )

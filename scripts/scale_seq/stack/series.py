@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import posixpath
 import re
 import sys
 from collections.abc import Sequence
@@ -15,8 +14,8 @@ from packaging.version import Version
 
 from scale_seq.errors import ToolError
 from scale_seq.stack.listing import Line, read_lines
-from scale_seq.stack.patch import CORE, RELEASE_PATCH, FileChange, Patch, stays_inside
-from scale_seq.stack.release_patch import release_patch
+from scale_seq.stack.new_files import Overlay, core_patches, read_overlay, release_patch
+from scale_seq.stack.patch import FileChange, Patch
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -169,38 +168,25 @@ class Stack:
         return self.releases[version]
 
     @cached_property
-    def has_one_series(self) -> bool:
-        """False for the layout of scale-seq 0.1.0: common/, and a series for each release."""
-        return (self.root / SERIES_FILE).is_file() or (self.root / CORE).is_dir()
+    def overlay(self) -> Overlay:
+        return read_overlay(self.root)
+
+    @cached_property
+    def core(self) -> tuple[Patch, ...]:
+        """From the overlay as it is now. The copies in core/ are for `git am`."""
+        return core_patches(self.overlay)
 
     @cached_property
     def lines(self) -> list[Line]:
         """Every line of patches/series."""
-        return read_lines(self.read(SERIES_FILE), self.root / SERIES_FILE)
-
-    def patch_names(self, version: str) -> list[str]:
-        """The paths under patches/ of a release's patches, in order."""
-        if self.has_one_series:
-            listed = (line.name for line in self.lines if line.covers(version))
-            return [f"{version}/{RELEASE_PATCH}", *listed]
-        text = self.read(f"{version}/{SERIES_FILE}").decode("utf-8-sig", errors="replace")
-        entries = (line.strip() for line in text.splitlines())
-        names = [posixpath.normpath(f"{version}/{entry}") for entry in entries if entry]
-        for name in names:
-            if not stays_inside(name) or names.count(name) > 1:
-                raise ToolError(
-                    f"{self.root / version / SERIES_FILE} lists {name} twice or from outside the "
-                    "stack. List each patch once, relative to that file's folder."
-                )
-        return names
+        generated = {patch.name for patch in self.core}
+        return read_lines(self.read(SERIES_FILE), self.root / SERIES_FILE, self.releases, generated)
 
     def series(self, version: str) -> Series:
-        names = self.patch_names(version)
-        if not self.has_one_series:
-            return Series(version, tuple(map(self._patch, names)))
-        patches = (release_patch(version), *map(self._patch, names[1:]))
+        listed = (self._patch(line.name) for line in self.lines if line.covers(version))
         stock = f"{version}/{STOCK_FILE}"
-        return Series(version, patches, self.read(stock) if (self.root / stock).exists() else b"")
+        recorded = self.read(stock) if (self.root / stock).exists() else b""
+        return Series(version, (release_patch(version), *self.core, *listed), recorded)
 
     def all_series(self) -> list[Series]:
         return [self.series(version) for version in self.releases]

@@ -66,8 +66,7 @@ def name_variants(draft: Draft, revisions: list[Revision]) -> list[str]:
                 draft.name_as_variant(entry)
             elif old in others:
                 draft.name_as_variant(old)
-        if not entry.patch.is_core:
-            notes.append(f"{entry.name} holds for sglang {_listed(entry)}.")
+        notes.append(f"{entry.name} holds for sglang {_listed(entry)}.")
         if old and old in others:
             reason = ", where the new one does not apply" if revision.spreads else ""
             notes.append(f"{old.name} keeps the old text for sglang {_listed(old)}{reason}.")

@@ -1,0 +1,5 @@
+"""Hidden Decoding ("scale_seq") models: each token becomes n rows.
+
+One KV slot holds all n rows of a token, so the scheduler, the caches and the API count tokens.
+Rows exist only inside the model's body and the attention backends.
+"""

@@ -1,0 +1,1 @@
+"""Attention over wide slots: one backend for each kernel library."""

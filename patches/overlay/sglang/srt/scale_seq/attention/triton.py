@@ -1,0 +1,46 @@
+"""Attention through a Triton kernel, which runs on any card from Ampere on."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING
+
+import torch
+
+from sglang.srt.scale_seq.attention.base import Attend, RowBatch
+from sglang.srt.scale_seq.attention.cascade import CascadeBackend
+from sglang.srt.scale_seq.kernels.paged_attention import NARROW, WIDE, paged_attention
+
+if TYPE_CHECKING:
+    from sglang.srt.model_executor.model_runner import ModelRunner
+
+_LARGE_SHARED_MEMORY = (9, 10)  # the compute capabilities that have room for wide tiles
+_MAX_SPLITS = 32
+_MIN_SPLIT_ROWS = 256
+
+
+class TritonBackend(CascadeBackend):
+    def __init__(self, runner: ModelRunner) -> None:
+        super().__init__(runner)
+        is_large = torch.cuda.get_device_capability(self.device)[0] in _LARGE_SHARED_MEMORY
+        self.may_widen = is_large and not self.deterministic
+
+    def plan(self, batch: RowBatch) -> Attend:
+        group = self.num_heads // self.num_kv_heads * (batch.folded_rows or 1)
+        wide = self.may_widen and batch.max_q_rows * group > NARROW.queries
+        tiling = WIDE if wide else NARROW
+        attend = batch.bind(paged_attention, tiling=tiling)
+        if self.deterministic or batch.folded_rows:  # a cascade's prefixes come split already
+            return attend
+        tiles = -(-batch.max_q_rows * group // tiling.queries) * len(batch.kv_rows)
+        # Programs a KV head that run at once. Narrow tiles get spares, for ragged batches.
+        width = max(self.num_processors * (1 if wide else 2) // self.num_kv_heads, 1)
+        num_splits = min(_MAX_SPLITS, width * (2 if wide else 4) // tiles)
+        if num_splits < 2:
+            return attend
+        # Give each program an even share of the keys, however long each sequence is.
+        tiles_each = (batch.q_starts.diff() * group + tiling.queries - 1) // tiling.queries
+        share = (tiles_each.long() * batch.kv_rows).sum() // width
+        rows = torch.maximum(share, batch.kv_rows.max() // num_splits)
+        split_rows = (rows.clamp(min=_MIN_SPLIT_ROWS - 1) // tiling.keys + 1) * tiling.keys
+        return functools.partial(attend, num_splits=num_splits, split_rows=split_rows.int())

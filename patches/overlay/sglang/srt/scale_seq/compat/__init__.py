@@ -1,0 +1,1 @@
+"""What differs between releases of sglang, under names that do not move."""

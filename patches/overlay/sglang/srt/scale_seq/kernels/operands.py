@@ -1,0 +1,16 @@
+"""What the matrix products take: plain values, or FP8 values with a scale for each row."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple
+
+import torch
+
+# What a product does with `inputs @ weight.T`. If gated, the weight is gate above up, and the
+# result is silu(gate) * up.
+Ending = Literal["stored", "gated", "added"]
+
+
+class Matrix(NamedTuple):
+    values: torch.Tensor  # [rows, features], contiguous
+    scales: torch.Tensor | None = None  # float32, one a row

@@ -1,0 +1,1 @@
+"""Defaults, budgets and refused flags."""

@@ -1,0 +1,1 @@
+"""LoRA adapters on the seven projections, behind sglang's own flags and routes."""

@@ -1,0 +1,113 @@
+"""LoRA's flags, and the adapters that they name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from sglang.srt.scale_seq.checkpoint import BadCheckpoint
+from sglang.srt.scale_seq.compat import lora as compat
+from sglang.srt.scale_seq.compat.release import RELEASE
+from sglang.srt.scale_seq.errors import Refused
+from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, is_local, read
+from sglang.srt.scale_seq.lora.layout import Layout, fused_named
+
+if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
+    from sglang.srt.server_args import ServerArgs
+
+
+def check_before_start(args: ServerArgs, model_config: ModelConfig) -> None:
+    """Spares a bad adapter the start of the workers. One on the Hub is left to them."""
+    if not (args.enable_lora or (args.enable_lora is None and args.lora_paths)):
+        return
+    flag = "--lora-paths" if args.lora_paths else "--enable-lora"
+    if not compat.IS_SUPPORTED:
+        raise Refused(
+            f"{flag} is not supported on sglang {RELEASE}; use 0.5.17 or 1.0.1, or merge the "
+            "adapter into the checkpoint."
+        )
+    _check_company(args, flag)
+    _check_room(args)
+    given = _given_adapters(args.lora_paths)
+    names = [name for name, _, _ in given]
+    if clash := next((name for name in names if names.count(name) > 1), None):
+        raise Refused(f"--lora-paths names {clash} twice; give each adapter its own NAME=PATH.")
+    with _stopping("--lora-paths"):
+        check_pinned(sum(pinned for _, _, pinned in given), getattr(args, compat.NUM_SLOTS))
+    for _, path, _ in given:
+        if is_local(path):
+            read_at_start(path, args, Layout(model_config.hf_config), torch.bfloat16)
+
+
+def read_at_start(path: str, args: Any, layout: Layout, dtype: torch.dtype) -> Adapter:
+    with _stopping(f"cannot load the adapter {path}"):
+        adapter = read(path, layout, dtype)
+        check_fits(adapter, args.max_lora_rank, _targets(args))
+    return adapter
+
+
+def room(args: Any, adapters: list[Adapter]) -> tuple[set[str], int]:
+    """The projections and the rank to make room for. What no flag says, the first adapters do."""
+    ranks = [factors.rank for adapter in adapters for factors in adapter.values()]
+    return _targets(args) or set().union(*adapters), args.max_lora_rank or max(ranks)
+
+
+def check_pinned(num_pinned: int, num_slots: int) -> None:
+    if num_pinned and num_pinned >= num_slots:
+        raise BadCheckpoint(
+            f"{num_pinned} pinned adapters would leave none of {num_slots} slots for other "
+            f"requests; pin fewer, or raise --{compat.NUM_SLOTS.replace('_', '-')}"
+        )
+
+
+def _targets(args: Any) -> set[str] | None:
+    return fused_named(set(args.lora_target_modules)) if args.lora_target_modules else None
+
+
+def _check_company(args: ServerArgs, flag: str) -> None:
+    in_use = {
+        "--pp-size": args.pp_size > 1,
+        "--dp-size": args.dp_size > 1,
+        "--tokenizer-worker-num": args.tokenizer_worker_num > 1,  # each has its own registry
+        "--disaggregation-mode": args.disaggregation_mode != "null",
+        "--enable-lora-overlap-loading": args.enable_lora_overlap_loading,
+    }
+    if other := next((name for name, is_used in in_use.items() if is_used), None):
+        raise Refused(f"{flag} is not supported with {other}; launch without one of the two.")
+
+
+def _check_room(args: ServerArgs) -> None:
+    if not (args.lora_paths or (args.max_lora_rank and args.lora_target_modules)):
+        raise Refused(
+            "--enable-lora must know how much room to make; add --lora-paths, or both "
+            "--max-lora-rank and --lora-target-modules."
+        )
+    if args.max_lora_rank is not None and args.max_lora_rank < 1:
+        raise Refused(f"--max-lora-rank {args.max_lora_rank} leaves no room; use 1 or more.")
+    if _targets(args) == set():
+        raise Refused("--lora-target-modules names none of the seven projections; use all.")
+
+
+def _given_adapters(given: Any) -> list[tuple[str, str, bool]]:
+    """The name, the path and whether it is pinned, from each form that sglang takes."""
+    if isinstance(given, dict):
+        return [(name, path, False) for name, path in given.items()]
+    found = []
+    for entry in given or ():
+        if isinstance(entry, str):
+            found.append((entry.split("=", 1)[0], entry.split("=", 1)[-1], False))
+        elif isinstance(entry, dict) and entry.keys() >= {"lora_name", "lora_path"}:
+            found.append((entry["lora_name"], entry["lora_path"], bool(entry.get("pinned"))))
+    return found
+
+
+@contextmanager
+def _stopping(subject: str) -> Iterator[None]:
+    try:
+        yield
+    except BadCheckpoint as error:
+        raise Refused(f"{subject}: {error}.") from None

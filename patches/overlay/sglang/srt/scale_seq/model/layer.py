@@ -1,0 +1,146 @@
+"""One Qwen3 decoder layer, over rows."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+from transformers import PretrainedConfig
+
+from sglang.srt.layers.layernorm import RMSNorm
+from sglang.srt.layers.linear import (
+    MergedColumnParallelLinear,
+    QKVParallelLinear,
+    RowParallelLinear,
+)
+from sglang.srt.layers.radix_attention import RadixAttention
+from sglang.srt.model_executor.forward_context import get_attn_backend
+from sglang.srt.scale_seq.config import num_streams
+from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
+from sglang.srt.scale_seq.model.projections import Projections
+from sglang.srt.scale_seq.model.rope import rotate
+
+if TYPE_CHECKING:
+    from sglang.srt.layers.quantization.base_config import QuantizationConfig
+    from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+
+
+class RowAttention(nn.Module):
+    """From the QKV projection's output to the input of `o_proj`. It also holds both of those."""
+
+    def __init__(
+        self,
+        config: PretrainedConfig,
+        layer_id: int,
+        quant_config: QuantizationConfig | None,
+        prefix: str,
+    ) -> None:
+        super().__init__()
+        self.num_streams, self.head_dim = num_streams(config), config.head_dim
+        options = {"bias": config.attention_bias, "quant_config": quant_config}
+        self.qkv_proj = QKVParallelLinear(
+            config.hidden_size,
+            self.head_dim,
+            config.num_attention_heads,
+            config.num_key_value_heads,
+            prefix=f"{prefix}.qkv_proj",
+            **options,
+        )
+        self.o_proj = RowParallelLinear(
+            config.num_attention_heads * self.head_dim,
+            config.hidden_size,
+            prefix=f"{prefix}.o_proj",
+            **options,
+        )
+        self.q_norm = RMSNorm(self.head_dim, eps=config.rms_norm_eps)
+        self.k_norm = RMSNorm(self.head_dim, eps=config.rms_norm_eps)
+        # RadixAttention cuts its input to the batch's token count, so it sees rows as more heads.
+        self.attn = RadixAttention(
+            self.num_streams * self.qkv_proj.num_heads,
+            self.head_dim,
+            self.head_dim**-0.5,
+            num_kv_heads=self.num_streams * self.qkv_proj.num_kv_heads,
+            layer_id=layer_id,
+            prefix=f"{prefix}.attn",
+        )
+        self.attn.kv_scales = None  # a quantised checkpoint may bring some
+
+    def forward(
+        self, qkv: torch.Tensor, rotations: torch.Tensor, forward_batch: ForwardBatch
+    ) -> torch.Tensor:
+        num_rows = len(qkv)
+        backend = get_attn_backend()
+        cache = backend.slots(self.attn.layer_id)
+        slots = backend.new_slots(self.attn.layer_id, forward_batch)
+        qkv = qkv.view(num_rows, -1, self.head_dim)  # [rows, heads + 2 * kv_heads, head_dim]
+        if qkv.is_cuda:
+            q = rotate_and_store(
+                qkv,
+                (self.q_norm.weight, self.k_norm.weight),
+                self.q_norm.variance_epsilon,
+                rotations,
+                cache,
+                slots,
+                backend.query_dtype,
+                self.attn.kv_scales,
+            )
+        else:
+            q = self._rotate_and_store(qkv, rotations, cache, slots)
+        q = q.view(num_rows // self.num_streams, -1)  # [tokens, n * heads * head_dim]
+        return self.attn(q, None, None, forward_batch, save_kv_cache=False).view(num_rows, -1)
+
+    def _rotate_and_store(
+        self,
+        qkv: torch.Tensor,
+        rotations: torch.Tensor,
+        cache: tuple[torch.Tensor, torch.Tensor],
+        slots: torch.Tensor,
+    ) -> torch.Tensor:
+        num_kv_heads = self.qkv_proj.num_kv_heads
+        q, k, v = qkv.split([self.qkv_proj.num_heads, num_kv_heads, num_kv_heads], dim=1)
+        k = rotate(self.k_norm.forward_native(k), rotations)
+        for pool, heads in zip(cache, (k, v), strict=True):
+            limit = torch.finfo(pool.dtype).max
+            pool[slots] = heads.clamp(-limit, limit).to(pool.dtype).view(-1, *pool.shape[1:])
+        return rotate(self.q_norm.forward_native(q), rotations)
+
+
+class RowLayer(nn.Module):
+    def __init__(
+        self,
+        config: PretrainedConfig,
+        layer_id: int,
+        quant_config: QuantizationConfig | None,
+        prefix: str,
+    ) -> None:
+        super().__init__()
+        hidden_size, mlp_size = config.hidden_size, config.intermediate_size
+        self.is_last = layer_id == config.num_hidden_layers - 1
+        self.input_layernorm = RMSNorm(hidden_size, eps=config.rms_norm_eps)
+        self.self_attn = RowAttention(config, layer_id, quant_config, f"{prefix}.self_attn")
+        self.self_attn.attn.is_last = self.is_last
+        self.post_attention_layernorm = RMSNorm(hidden_size, eps=config.rms_norm_eps)
+        options = {"bias": False, "quant_config": quant_config}
+        gate_up_proj = MergedColumnParallelLinear(
+            hidden_size, [mlp_size, mlp_size], prefix=f"{prefix}.mlp.gate_up_proj", **options
+        )
+        down_proj = RowParallelLinear(
+            mlp_size, hidden_size, prefix=f"{prefix}.mlp.down_proj", **options
+        )
+        self.mlp = nn.ModuleDict({"gate_up_proj": gate_up_proj, "down_proj": down_proj})
+        self.project = Projections()
+
+    def forward(
+        self, rows: torch.Tensor, rotations: torch.Tensor, forward_batch: ForwardBatch
+    ) -> torch.Tensor:
+        """Overwrites `rows`, [tokens * n, hidden]. The last layer returns [tokens, hidden]."""
+        attention, project = self.self_attn, self.project
+        qkv = project.normed(rows, self.input_layernorm, attention.qkv_proj)
+        attended = attention(qkv, rotations, forward_batch)
+        if self.is_last:  # every row's K and V are stored, and only the last stream goes on
+            last = slice(attention.num_streams - 1, None, attention.num_streams)
+            rows, attended = rows[last].contiguous(), attended[last].contiguous()
+        rows = project.added(rows, attended, attention.o_proj)
+        gated = project.gated(rows, self.post_attention_layernorm, self.mlp["gate_up_proj"])
+        return project.added(rows, gated, self.mlp["down_proj"])

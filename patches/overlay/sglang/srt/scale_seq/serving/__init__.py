@@ -1,0 +1,1 @@
+"""Which requests a server takes, and how it holds up under them."""

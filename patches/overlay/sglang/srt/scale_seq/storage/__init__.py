@@ -1,0 +1,1 @@
+"""The hierarchical cache's `file` backend: pages of KV that outlive the server."""

@@ -1,0 +1,40 @@
+"""The environment variables that a Hidden Decoding server reads."""
+
+import os
+
+from sglang.srt.scale_seq.errors import Refused
+
+ALLOW_FLAGS = "SGLANG_SCALE_SEQ_ALLOW_FLAGS"
+
+
+def _choice(name: str, default: str, *others: str) -> str:
+    value = os.environ.get(name) or default
+    if value not in (default, *others):
+        raise Refused(f"{name} is {value!r}; set it to one of {', '.join((default, *others))}.")
+    return value
+
+
+def tables_on_host() -> bool:
+    """Whether the embedding tables go to pinned host memory, which leaves more to the KV pool."""
+    return _choice("SGLANG_SCALE_SEQ_TABLES", "host", "device") == "host"
+
+
+def cascade_mode() -> str:
+    """When a decode step reads a shared prefix once: `auto` (when it pays), `on` or `off`."""
+    return _choice("SGLANG_SCALE_SEQ_CASCADE", "auto", "on", "off")
+
+
+def always_speculates() -> bool:
+    """Whether to draft even while too few tokens are accepted to pay for it."""
+    return _choice("SGLANG_SCALE_SEQ_SPECULATE", "auto", "always") == "always"
+
+
+def takes_turns() -> bool:
+    """Whether prompts are prefilled in short chunks, between the decode steps of streams."""
+    return _choice("SGLANG_SCALE_SEQ_TURNS", "on", "off") == "on"
+
+
+def allowed_fields() -> set[str]:
+    """A fork's own flags, spelt as flags or as fields, with commas or spaces between them."""
+    names = os.environ.get(ALLOW_FLAGS, "").replace(",", " ").split()
+    return {name.lstrip("-").replace("-", "_") for name in names}

@@ -1,0 +1,1 @@
+"""Changing the weights of a running server."""

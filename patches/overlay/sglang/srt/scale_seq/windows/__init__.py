@@ -1,0 +1,1 @@
+"""Sliding windows: when their KV is freed, and the pool that it is freed to."""
