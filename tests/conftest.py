@@ -40,7 +40,6 @@ def pair_servers(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def with_lora():
-    from sglang.srt.scale_seq.compat.lora import IS_SUPPORTED
+    from support.features import skip_without
 
-    if not IS_SUPPORTED:
-        pytest.skip("this release refuses LoRA")
+    skip_without("LORA")

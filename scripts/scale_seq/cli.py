@@ -24,6 +24,8 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except ToolError as error:
             raise _Refusal(str(error)) from None
+        except MemoryError:
+            raise _Refusal("Out of memory. Free some, or run this on a larger machine.") from None
         except BrokenPipeError:
             raise
         except OSError as error:

@@ -11,8 +11,8 @@ from benchmarks.shapes import VOCAB_SIZE, W4A16, write_8b_shape
 from models.helpers import edit_config
 from scale_seq.cli import main
 from scale_seq.models.gpu import first_gpu
+from support.features import skip_without
 from support.server import Server
-from support.speculation import skip_where_refused
 
 pytestmark = pytest.mark.gpu_8b
 
@@ -24,7 +24,7 @@ SMALL_CARD = "--chunked-prefill-size 256 --max-running-requests 256 --cuda-graph
 
 def test_24_gb_hold_20000_tokens_as_doctor_predicts(tmp_path):
     """This process takes the rest of the card."""
-    skip_where_refused("quantised checkpoints")
+    skip_without("QUANTISED")
     model = write_8b_shape(tmp_path / "model", 8)
     edit_config(model, quantization_config=W4A16)
     flags = "--kv-cache-dtype fp8_e4m3"

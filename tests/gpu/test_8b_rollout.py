@@ -27,7 +27,7 @@ CYCLES = 5
 
 def fill_buckets(config, buffer):
     """Every tensor of the model, as a view of the one buffer that a trainer refills."""
-    from sglang.srt.scale_seq import checkpoint
+    from sglang.srt.scale_seq.rules import checkpoint
 
     fields = {"scale_seq_times": 0, **config, "architectures": [checkpoint.ARCHITECTURE]}
     buckets, used = [{}], 0

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 from benchmarks.shapes import VOCAB_SIZE, write_8b_shape
 from scale_seq.cli import main
 from scale_seq.models import capacity
-from scale_seq.models.model_config import read_model_config
+from scale_seq.models.checks import read_config
 from support import windows
 from support.server import Server
 
@@ -29,7 +29,9 @@ def test_a_long_request_holds_less(tmp_path):
     (model / "config.json").write_text(json.dumps(fields))
     report = CliRunner().invoke(main, ["doctor", str(model), "--json", *RATIO.split()])
     estimate = json.loads(report.stdout)["capacity"]
-    one_pool = capacity.estimate_pool_tokens(read_model_config(model), estimate["gpu_memory_gib"])
+    one_pool = capacity.Estimate(
+        read_config(model), capacity.Host(estimate["gpu_memory_gib"])
+    ).pool_tokens
 
     with Server(model, tmp_path, f"{FLAGS} {RATIO}", device="cuda") as server:
         assert estimate["pool_tokens"] == pytest.approx(server.pool_tokens, rel=0.03)

@@ -7,6 +7,7 @@ import pytest
 
 from models.helpers import scale_seq
 from support import quantised, scenarios, speculation
+from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_inputs, round_kv
 from support.nodes import TwoNodes
@@ -64,7 +65,7 @@ SETUPS = [
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
-    speculation.skip_where_refused("quantised checkpoints")
+    skip_without("QUANTISED")
 
 
 @serving(*SETUPS)

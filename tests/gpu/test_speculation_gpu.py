@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from support import drafts, embeds, scenarios, speculation, turns
+from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv, round_weights
 from support.parity import BFLOAT16, assert_matches
@@ -58,7 +59,7 @@ QUANTISED = drafted(
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
-    speculation.skip_where_refused()
+    skip_without("SPECULATION")
 
 
 @serving(*EACH_DRAFT)

@@ -7,6 +7,7 @@ import torch
 
 from support import soak, stored_pages
 from support.checkpoints import write_checkpoint
+from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv
 from support.parity import BFLOAT16
@@ -36,7 +37,7 @@ SHARED = prompt_named("shared")
 
 @pytest.fixture(scope="module", autouse=True)
 def release():
-    stored_pages.skip_where_refused()
+    skip_without("STORED_PAGES")
 
 
 @pytest.fixture

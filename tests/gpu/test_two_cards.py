@@ -9,6 +9,7 @@ import torch
 
 from support import adapters, drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
+from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.nodes import TwoNodes
 from support.parity import BFLOAT16, assert_matches, random_prompt
@@ -92,7 +93,7 @@ def test_both_ranks_cascade(served):
 
 @serving(*DRAFTED)
 def test_speculation(served):
-    speculation.skip_where_refused()
+    skip_without("SPECULATION")
     server, reference = served
     speculation.check_every_accepted_length(server, reference, BFLOAT16)
     assert_graphs_replay(server, lambda: scenarios.check(scenarios.batch, *served, BFLOAT16))

@@ -6,10 +6,10 @@ import torch
 
 from sglang.srt.scale_seq.attention.base import RowBatch
 from sglang.srt.scale_seq.attention.cascade import plan_cascade
+from sglang.srt.scale_seq.kernels.decode_attention import StreamK, decode_attention
 from sglang.srt.scale_seq.kernels.page_table import fill_page_table
 from sglang.srt.scale_seq.kernels.paged_attention import Tiling, paged_attention
 from sglang.srt.scale_seq.kernels.shared_prefix import find_shared_prefixes
-from sglang.srt.scale_seq.kernels.step_attention import Spread, step_attention
 
 TILING = Tiling(queries=32, keys=32, num_warps=4, num_stages=2)
 HEADS, KV_HEADS, HEAD_DIM = 6, 2, 64
@@ -114,12 +114,12 @@ def test_only_the_last_stream_attends(device, dtype, assert_close, stride):
 
 
 @pytest.mark.parametrize(
-    ("kv_rows", "stretches"),
+    ("kv_rows", "num_programs"),
     [([3], 4), ([700], 20), ([3, 129, 1, 64, 33, 400], 5), ([96, 90, 70], 1), ([40, 9, 300], 7)],
     ids=str,
 )
 @pytest.mark.parametrize(("page_rows", "stages"), [(32, 5), (64, 7)])
-def test_step_attention(device, dtype, assert_close, kv_rows, stretches, page_rows, stages):
+def test_step_attention(device, dtype, assert_close, kv_rows, num_programs, page_rows, stages):
     """Every row of the pool that no sequence holds is NaN. A row before the first key gets 0."""
     free = random.Random(0).sample(range(40), 40)
     pages = [[free.pop() for _ in range(-(-rows // page_rows))] for rows in kv_rows]
@@ -133,7 +133,7 @@ def test_step_attention(device, dtype, assert_close, kv_rows, stretches, page_ro
     exact_lse = plan(batch)(q, [pool.nan_to_num() for pool in cache], out.clone())
 
     tables = {"page_table": batch.page_table, "kv_rows": batch.kv_rows}
-    lse = step_attention(q, cache, out, **tables, spread=Spread(32, stretches, stages))
+    lse = decode_attention(q, cache, out, **tables, stream_k=StreamK(32, num_programs, stages))
 
     assert_close(out[sees_keys], plain_attention(q, cache, batch)[sees_keys])
     assert_close(lse[:, sees_keys], exact_lse[:, sees_keys])

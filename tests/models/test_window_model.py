@@ -5,7 +5,7 @@ import torch
 from transformers import DynamicCache
 
 from models.helpers import load, pad, prompts, read_config, scale_seq, write_qwen3
-from scale_seq.models.model_config import read_model_config
+from scale_seq.models import checks
 from support.checkpoints import write_checkpoint
 from support.parity import assert_close
 from support.reference import Reference
@@ -62,7 +62,7 @@ def test_an_expanded_window_spans_the_same_tokens(tmp_path):
     write_qwen3(tmp_path / "n1", **window(7, max_window_layers=1))
     for old, new, rows in [(1, 2, 14), (2, 3, 21), (3, 8, 56)]:
         scale_seq("expand", tmp_path / f"n{old}", tmp_path / f"n{new}", "--streams", new)
-        assert read_model_config(tmp_path / f"n{new}").window == (rows, (1,))
+        assert checks.read_config(tmp_path / f"n{new}").window == (rows, (1,))
 
 
 def test_expand_leaves_an_unused_window_as_it_is(tmp_path):

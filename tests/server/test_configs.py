@@ -4,10 +4,10 @@ import copy
 import json
 
 import pytest
+from scale_seq.models.model_config import check_fields
 from transformers import Qwen3Config
 
 from scale_seq.errors import ToolError
-from scale_seq.models.model_config import check_fields
 from support.folders import (
     ABSENT,
     CONFIG,

@@ -92,7 +92,7 @@ def test_staging_buffer_is_refused(model):
     ],
 )
 def test_servers_pair_only_if_their_slots_are_alike(model, tmp_path, streams, differences, refused):
-    from sglang.srt.scale_seq.serving.pairing import layout
+    from sglang.srt.scale_seq.disaggregation.pairing import layout
 
     other = write_checkpoint(tmp_path, streams, **differences)
     assert (layout(resolve(other)) != layout(resolve(model))) == refused

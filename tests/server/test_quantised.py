@@ -12,12 +12,13 @@ import torch
 from benchmarks.shapes import W4A16, write_8b_shape
 from benchmarks.specs import parse_server
 from models.helpers import edit_config, read_config, scale_seq
-from scale_seq.models.capacity import Flags
+from scale_seq.models.capacity import Flags, Host
 from scale_seq.models.diagnosis import Diagnosis
 from scale_seq.models.model_checks import check_model
-from scale_seq.models.quantised import Host
+from scale_seq.models.rules import cards
 from support import drafts, quantised, scenarios, speculation
 from support.checkpoints import write_files
+from support.features import skip_without
 from support.folders import ABSENT, assert_stops, changed, doctor, save
 from support.launching import H100_MB, resolve
 from support.loading import load, single_rank
@@ -47,7 +48,7 @@ STATIC, CHANNELS = compressed(FP8_STATIC), compressed(FP8_CHANNEL)
 
 @pytest.fixture(scope="module", autouse=True)
 def usual(tmp_path_factory):
-    speculation.skip_where_refused("quantised checkpoints")
+    skip_without("QUANTISED")
     folder = tmp_path_factory.mktemp("usual")
     with single_rank(save(folder / "model"), folder):
         yield folder / "model"
@@ -67,10 +68,15 @@ def spoilt(folder, recipe, tensors=None, fields=None):
     return write_files(folder, config, changed(stored, tensors or {}))
 
 
+AMPERE = cards.Card(cards.AMPERE)
+
+
 def diagnosed(model, card_gib=None, host=None, **flags):
     diagnosis = Diagnosis()
     with diagnosis.checking("model"):
-        check_model(diagnosis, str(model), card_gib, Flags(**flags), host)
+        check_model(
+            diagnosis, str(model), Flags(**flags), (host or Host())._replace(card_gib=card_gib)
+        )
     return diagnosis
 
 
@@ -135,7 +141,7 @@ def test_sglangs_gpu_methods_get_every_code_and_scale(tmp_path, recipe):
     """Up to where the kernels would repack them."""
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.model_loader.loader import DefaultModelLoader
-    from sglang.srt.scale_seq.quantised import methods
+    from sglang.srt.scale_seq.model.quantised import methods
 
     folder = quantised.write(tmp_path / "model", recipe)
     with (
@@ -243,7 +249,7 @@ def test_a_broken_pattern_is_named(tmp_path):
 
 
 def test_a_plain_server_takes_no_quantised_update():
-    from sglang.srt.scale_seq import checkpoint
+    from sglang.srt.scale_seq.rules import checkpoint
 
     config = quantised.make(W4, 2)[0]
     with pytest.raises(ValueError, match="the new checkpoint is quantised"):
@@ -276,25 +282,27 @@ def test_launches_that_do_not_fit(tmp_path, usual):
             resolve(folder, f"--quantization {method}", gpu_mb=H100_MB)
         assert words in str(diagnosed(folder, 80, quantization=method))
     for flag in ("--enable-deterministic-inference", "--enable-memory-saver"):
-        with pytest.raises(ValueError, match=f"{flag} is not supported with"):
+        with pytest.raises(
+            ValueError, match=f"not supported with {flag}|{flag} is not supported with"
+        ):
             resolve(model, flag, gpu_mb=H100_MB)
     words = "not supported on sglang 0.5.20; use 0.5.17 or 1.0.1"
-    release = mock.patch("sglang.srt.scale_seq.quantised.flags.RELEASE", "0.5.20")
+    release = mock.patch("sglang.srt.scale_seq.launch.facts.RELEASE", "0.5.20")
     with release, pytest.raises(ValueError, match=words):
         resolve(model)
-    assert words in str(diagnosed(model, host=Host("0.5.20")))
+    assert words in str(diagnosed(model, host=Host(release="0.5.20")))
 
 
 @pytest.mark.parametrize(
     ("name", "scheme"), [("w4a16", "W4A16 in groups of 128"), ("fp8-block", "FP8 by block")]
 )
 def test_the_benchmarks_servers_keep_every_projection_quantised(tmp_path, name, scheme):
-    from sglang.srt.scale_seq import checkpoint
+    from sglang.srt.scale_seq.rules import checkpoint
 
     model, flags = write_8b_shape(tmp_path, 8), shlex.join(parse_server(name, 8).flags)
     args = resolve(model, flags, gpu_mb=H100_MB)
     fields = read_config(model) | json.loads(args.json_model_override_args)
-    schemes = checkpoint.gpu_schemes(checkpoint.check_config(fields), 1)
+    schemes = checkpoint.gpu_schemes(checkpoint.check_config(fields), 1, Host().card)
     assert list(map(str, schemes.values())) == [scheme] * 7 * 36
     assert args.kv_cache_dtype == "fp8_e4m3"
 
@@ -309,7 +317,7 @@ def test_doctor_sizes_the_8b_shape(tmp_path):
     assert found["pool_tokens"] >= 20_000
     for unquantised in (
         diagnosed(file, 24, kv_cache_dtype="bfloat16"),
-        diagnosed(file, 24, Host(runs_e4m3=False)),
+        diagnosed(file, 24, Host(card=AMPERE)),
     ):
         assert unquantised.capacity["kv_bytes_per_token"] == 2 * found["kv_bytes_per_token"]
 

@@ -1,6 +1,6 @@
 """Refusals that depend on the device, the environment or another flag.
 
-tests/settled tries every flag that is refused outright.
+tests/surface tries every flag that is refused outright.
 """
 
 import os

@@ -12,13 +12,13 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from settled import surface
 from support.checkpoints import VOCAB_SIZE, table_name, write_checkpoint
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
 from support.replies import answer, assert_refused
 from support.server import ADMIN, Completion, Server, generate_body, unused_models
 from support.sessions import close_session, open_session, turn
+from surface import surface
 
 SMALL = "--max-total-tokens 384 --chunked-prefill-size 32"
 FLAGS = (

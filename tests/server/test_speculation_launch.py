@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 
 from benchmarks import shapes, specs
 from benchmarks import speculation as benchmark
-from support import drafts, speculation
+from support import drafts
 from support.checkpoints import write_checkpoint
+from support.features import skip_without
 from support.launching import H100_MB, resolve
 
 NGRAM = "--speculative-algorithm NGRAM"
@@ -17,7 +18,7 @@ NGRAM = "--speculative-algorithm NGRAM"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    speculation.skip_where_refused()
+    skip_without("SPECULATION")
     return write_checkpoint(tmp_path_factory.mktemp("model"), 8, num_hidden_layers=4)
 
 

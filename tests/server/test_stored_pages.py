@@ -10,6 +10,7 @@ import pytest
 from support import adapters, parallel, soak, stored_pages
 from support.adapters import Adapter
 from support.checkpoints import write_checkpoint
+from support.features import release_has, skip_without
 from support.launching import H100_MB, resolve
 from support.parity import FLOAT32
 from support.reference import Reference
@@ -37,7 +38,7 @@ def model(folder):
 
 @contextlib.contextmanager
 def serve(model, folder, flags="", env=None):
-    stored_pages.skip_where_refused()
+    skip_without("STORED_PAGES")
     flags = f"{stored_pages.FLAGS} --max-total-tokens 384 --chunked-prefill-size 64 {flags}"
     env = stored_pages.environment(folder / "new/pages", "cpu") | (env or {})
     with Server(model, folder, flags, env=env) as server:
@@ -178,7 +179,7 @@ def test_refusals(model):
     def launch(flags):
         return resolve(model, f"--hicache-storage-backend file {flags}", gpu_mb=H100_MB)
 
-    if not stored_pages.is_supported():
+    if not release_has("STORED_PAGES"):
         with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
             launch("--enable-hierarchical-cache")
         return

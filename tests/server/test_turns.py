@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from benchmarks import shapes
-from sglang.srt.scale_seq.turns.chunks import turn_tokens
+from sglang.srt.scale_seq.scheduler.interleave.chunk_size import chunk_tokens
 from support import scenarios, soak, turns
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32
@@ -111,4 +111,4 @@ def test_a_turn_of_the_8b_shape_shrinks_with_the_context(context, tokens):
         num_key_value_heads=8,
         head_dim=shapes.HEAD_SIZE,
     )
-    assert turn_tokens(config, chunk=1024, page=16, context=context) == tokens
+    assert chunk_tokens(config, chunk=1024, page=16, context=context) == tokens

@@ -16,10 +16,10 @@ from models.helpers import edit_config
 from scale_seq.cli import main
 from scale_seq.errors import ToolError
 from scale_seq.models import capacity
-from scale_seq.models.model_config import check_fields, read_model_config
-from scale_seq.models.rules import checkpoint
-from support import windows
+from scale_seq.models.checks import read_config
+from scale_seq.models.rules import checkpoint, pool_split
 from support.checkpoints import make_config, write_checkpoint
+from support.features import release_has
 from support.folders import ABSENT, changed, overriding
 from support.launching import H100_MB, resolve
 from support.windows import window
@@ -45,10 +45,10 @@ def test_every_spelling_means_what_it_does_to_transformers():
         layers = tuple(i for i, kind in enumerate(theirs.layer_types) if kind != "full_attention")
         if layers and theirs.sliding_window is None:  # transformers fails in its first pass
             with pytest.raises(ToolError, match="there is no window"):
-                check_fields(make_config(2, **fields))
+                checkpoint.check_config(make_config(2, **fields))
         else:
             expected = (theirs.sliding_window, layers) if layers else None
-            assert check_fields(make_config(2, **fields)).window == expected, fields
+            assert checkpoint.check_config(make_config(2, **fields)).window == expected, fields
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_every_spelling_means_what_it_does_to_transformers():
 )
 def test_an_override_outranks_the_layer_types_that_transformers_wrote(stored, overrides, expected):
     fields = checkpoint.with_overrides(make_config(2, **stored), overrides)
-    assert check_fields(fields).window == expected
+    assert checkpoint.check_config(fields).window == expected
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +79,7 @@ def model(tmp_path_factory):
     ],
 )
 def test_sglang_learns_of_the_window_in_tokens(model, flags, reach):
-    config, reach = model_config(model, flags), reach if windows.release_frees() else None
+    config, reach = model_config(model, flags), reach if release_has("WINDOW_POOL") else None
     assert (config.sliding_window_size, config.is_hybrid_swa) == (reach, bool(reach))
     assert config.row_window.layers == (0,)
 
@@ -101,7 +101,7 @@ def test_the_pools_fill_the_memory_and_hold_any_request():
     for _ in range(500):
         page, ratio = rng.choice([1, 16]), rng.choice([0.01, 0.8, 1])
         sizes = rng.choice([0, 7, 35]), rng.choice([1, 29]), rng.choice([1, 512, 8192])
-        split, budget = checkpoint.PoolSplit(*sizes, page, 1024, ratio), rng.randrange(10**4, 10**7)
+        split, budget = pool_split.PoolSplit(*sizes, page, 1024, ratio), rng.randrange(10**4, 10**7)
         full, windowed = split.fitting(budget)
         spare = budget - full * split.full_bytes - windowed * split.window_bytes
         assert 0 <= spare < page * (split.full_bytes + split.window_bytes)
@@ -114,10 +114,10 @@ def test_the_pools_fill_the_memory_and_hold_any_request():
     [(0, ""), (9, ""), (9, "--swa-full-tokens-ratio 0.1 --tp-size 2 --kv-cache-dtype fp8_e4m3")],
 )
 def test_doctor_divides_memory_as_the_server_does(tmp_path, first_layer, flags):
-    if not windows.release_frees():
+    if not release_has("WINDOW_POOL"):
         pytest.skip("this release has one pool")
     from sglang.srt.configs.model_config import ModelConfig
-    from sglang.srt.scale_seq.windows import pools
+    from sglang.srt.scale_seq.scheduler.windows import pools
 
     edit_config(write_8b_shape(tmp_path, 8), **window(4096, max_window_layers=first_layer))
     options = ["--gpu-memory", str(H100_MB / 1024), "--json", *flags.split()]
@@ -130,7 +130,9 @@ def test_doctor_divides_memory_as_the_server_does(tmp_path, first_layer, flags):
         model_config=ModelConfig.from_server_args(args), server_args=args, kv_cache_dtype=kv_dtype
     )
     given = capacity.Flags(kv_cache_dtype=args.kv_cache_dtype, tp_size=args.tp_size)
-    plain_tokens = capacity.estimate_pool_tokens(read_model_config(tmp_path), H100_MB / 1024, given)
+    plain_tokens = capacity.Estimate(
+        read_config(tmp_path), capacity.Host(H100_MB / 1024), given
+    ).pool_tokens
     ratio = args.swa_full_tokens_ratio or 0.8  # 1.0.1 fills it in later
     schedule = SimpleNamespace(
         page_size=args.page_size,

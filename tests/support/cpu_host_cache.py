@@ -53,9 +53,9 @@ def _unpinned(init_kv_buffer):
 def install():
     from sglang.srt.mem_cache.pool_host import base
     from sglang.srt.mem_cache.pool_host.mha import MHATokenToKVPoolHost as HostPool
-    from sglang.srt.scale_seq.launch.flags import refused
+    from sglang.srt.scale_seq.rules import features
 
-    del refused.GPU_ONLY["enable_hierarchical_cache"]
+    vars(features.HOST_CACHE)["needs_gpu"] = False
     for name in ("wait_event", "wait_stream", "synchronize"):
         mock.patch.object(torch.cpu.Stream, name, Done.__init__, create=True).start()
     torch.cpu.Event = Done

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 
-from scale_seq.models.capacity import Flags
+from scale_seq.models.capacity import Flags, Host
 from scale_seq.models.diagnosis import Diagnosis
 from scale_seq.models.model_checks import check_model
 from support.checkpoints import make_config, make_tensors, write_files
@@ -44,7 +44,7 @@ def doctor(folder):
     """What `doctor` finds of the model. It gives a launch command only if the server will start."""
     diagnosis = Diagnosis()
     with diagnosis.checking("model"):
-        check_model(diagnosis, str(folder), None, Flags())
+        check_model(diagnosis, str(folder), Flags(), Host())
     return diagnosis
 
 

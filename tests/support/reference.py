@@ -22,6 +22,7 @@ class Reference:
         tensors.setdefault("lm_head.weight", tensors[table_name(0)])
         self.model = Qwen3ForCausalLM(body_config(config)).float().eval()
         self.model.load_state_dict(tensors)
+        self.model.model.rotary_emb.inv_freq /= config.get("scale_seq_position_scale") or 1
 
     def rows(self, ids):
         """The rows' embeddings [tokens, n, hidden] and positions [tokens, n]."""

@@ -4,7 +4,6 @@ import random
 import re
 from collections import Counter
 
-import pytest
 import torch
 
 from support import drafts
@@ -23,13 +22,6 @@ SAMPLINGS = [
     {"top_p": 0.7, "presence_penalty": 1.0},
     {"min_p": 0.4, "repetition_penalty": 1.8},
 ]
-
-
-def skip_where_refused(feature="speculation"):
-    from sglang.srt.scale_seq.compat.releases import within
-
-    if within(">0.5.17,<1.0.1"):
-        pytest.skip(f"this release refuses {feature}")
 
 
 def prompt_of_words(rng, num_tokens):

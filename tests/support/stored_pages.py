@@ -1,19 +1,14 @@
 """Servers that keep pages of KV in one folder, and what they must show on any device."""
 
 import random
-import runpy
 import time
 from pathlib import Path
-
-import pytest
-from packaging.specifiers import SpecifierSet
 
 from support import cpu_host_cache
 from support.embeds import PLACEHOLDER, SoftClient
 from support.parity import assert_matches, random_prompt
 from support.reference import Reference
 from support.server import ADMIN
-from support.stock import patched_package
 from support.trainer import Trainer, assert_accepted
 
 PAGE, PAGES = 16, 6
@@ -25,17 +20,6 @@ FILES = (
 FLAGS = f"--enable-hierarchical-cache --hicache-ratio 2 {FILES} --page-size {PAGE}"
 ON_CPU = {"SGLANG_TEST_PRELUDE": cpu_host_cache.__file__}
 FOLDER = "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR"
-
-
-def is_supported():
-    """The soak asks before it forks, so this imports nothing of sglang."""
-    release = runpy.run_path(patched_package() / "srt/scale_seq/compat/release.py")["RELEASE"]
-    return release not in SpecifierSet(">0.5.17,<1.0.1")
-
-
-def skip_where_refused():
-    if not is_supported():
-        pytest.skip("this release refuses the file backend")
 
 
 def environment(folder, device):

@@ -36,12 +36,6 @@ def pool_tokens(server):
     return found and int(found[1])
 
 
-def release_frees():
-    from sglang.srt.scale_seq.compat.releases import within
-
-    return not within(">0.5.17,<1.0.1")
-
-
 def held_while_decoding(log):
     """The tokens in the full pool and in the window pool, at each decode step."""
     steps = re.findall(r"Decode batch.*#full token: (\d+).*#(?:swa|window_\d+) token: (\d+)", log)

@@ -13,8 +13,8 @@ from benchmarks.shapes import write_8b_shape
 from scale_seq.errors import ToolError
 from scale_seq.models import capacity
 from scale_seq.models.capacity import Flags
-from scale_seq.models.model_config import ModelConfig, read_model_config
-from scale_seq.models.tensors import check_tensors
+from scale_seq.models.checks import NUMPY, count_tensors, read_config, reporting
+from scale_seq.models.rules import checkpoint
 from scale_seq.stack.series import Stack
 from tool.helpers import scale_seq, write_files
 
@@ -50,7 +50,19 @@ TENSORS = {
     "model.norm.weight": [8],
     "lm_head.weight": [10, 8],
 }
-SHAPE_8B = ModelConfig(8, 36, 4096, 12288, 32, 8, 128, 151_936, 131_072)
+SHAPE_8B = checkpoint.check_config(
+    CONFIG
+    | {
+        "scale_seq_times": 7,
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "vocab_size": 151_936,
+    }
+)
 BENCHMARK = Flags(mem_fraction_static=0.82)
 # A machine that has only this package.
 BARE = """
@@ -83,7 +95,12 @@ def save(folder, config=None, tensors=None):
 
 
 def check(folder):
-    return check_tensors(folder, read_model_config(folder))
+    with reporting():
+        return count_tensors(checkpoint.check_weights(folder, read_config(folder), NUMPY))
+
+
+def pool_tokens(config, card_gib, flags=capacity.DEFAULTS):
+    return capacity.Estimate(config, capacity.Host(card_gib), flags).pool_tokens
 
 
 def machine(tmp_path, answer):
@@ -126,8 +143,8 @@ def test_sizes_of_the_8b_shape():
     table_bytes = 2 * 151_936 * 4096
     assert capacity.gpu_weight_bytes(SHAPE_8B) + table_bytes == 2 * 8_190_735_360  # Qwen3-8B.
     assert capacity.host_table_bytes(SHAPE_8B) == 8 * table_bytes
-    assert capacity.host_table_bytes(replace(SHAPE_8B, tied_head=True)) == 8 * table_bytes
-    assert capacity.estimate_pool_tokens(SHAPE_8B, 16) == 0
+    assert capacity.host_table_bytes(replace(SHAPE_8B, tie_word_embeddings=True)) == 8 * table_bytes
+    assert pool_tokens(SHAPE_8B, 16) == 0
 
 
 @pytest.mark.parametrize(
@@ -141,8 +158,8 @@ def test_sizes_of_the_8b_shape():
     ],
 )
 def test_pools_measured_on_an_h100(streams, flags, measured):
-    shape = replace(SHAPE_8B, num_streams=streams)
-    estimate = capacity.estimate_pool_tokens(shape, 81_559 / 1024, flags)
+    shape = replace(SHAPE_8B, scale_seq_times=streams - 1)
+    estimate = pool_tokens(shape, 81_559 / 1024, flags)
     assert estimate == pytest.approx(measured, rel=0.01)
 
 
@@ -167,7 +184,7 @@ def test_a_config_alone_is_sized_without_sglang_or_torch(tmp_path, name):
     found = report(model, "--gpu-memory", 80, *flags.split(), prelude=BARE)
     assert found["ok"] and found["launch_command"] is None
     assert found["model"] == {"streams": 8, "context_tokens": 8192}
-    pool = capacity.estimate_pool_tokens(SHAPE_8B, 80, Flags(8192, "fp8_e4m3", "fp8", 2))
+    pool = pool_tokens(SHAPE_8B, 80, Flags(8192, "fp8_e4m3", "fp8", 2))
     assert found["capacity"]["pool_tokens"] == pool > 4 * 46_656
     assert found["capacity"]["full_contexts"] == pool // 8192
 

@@ -48,7 +48,7 @@ TURN = "def turn(x): ...\n"
 
 def add_to_core(mini, files):
     write_files(mini.work / "python/sglang/srt/scale_seq", files)
-    commit_all(mini.work, message("joint: meet sglang", "core/joint.patch"))
+    commit_all(mini.work, message("joint: meet sglang", "core/installer.patch"))
     mini.run("export", "work")
 
 

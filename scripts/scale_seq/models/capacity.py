@@ -8,18 +8,16 @@ from __future__ import annotations
 import math
 import shlex
 from dataclasses import dataclass, fields
+from typing import NamedTuple, TypeAlias
 
 from scale_seq.errors import ToolError
-from scale_seq.models.model_config import ModelConfig
-from scale_seq.models.rules import checkpoint
+from scale_seq.models.rules import budgets, cards, checkpoint, features, pool_split
+
+Config: TypeAlias = checkpoint.Config
 
 GIB = 2**30
 _BYTES_PER_VALUE = 2  # bfloat16. FP8 has half.
 _CUDA_CONTEXT_GIB = 1.0  # What the driver and the CUDA context take before sglang looks.
-_PAGE_ROWS = 128
-_PREFILL_GRAPH_ROWS = (*range(32, 256, 32), *range(256, 2049, 128))
-# The rows of one forward pass: (cards below this many GiB, rows).
-_FORWARD_ROWS = ((35, 2048), (60, 4096), (160, 8192), (math.inf, 16384))
 
 
 @dataclass(frozen=True)
@@ -51,37 +49,56 @@ class Flags:
 DEFAULTS = Flags()
 
 
-def check_split(config: ModelConfig, tp_size: int) -> None:
+class Host(NamedTuple):
+    """Where the server will run, as far as that is known."""
+
+    card_gib: float | None = None  # None without a GPU
+    card: cards.Card = cards.Card(cards.HOPPER)
+    release: str | None = None
+
+    def launch(self, config: Config, flags: Flags) -> features.Launch:
+        is_quantised, has_window = bool(config.stored_quantization), config.window is not None
+        return features.Launch(flags, self.release, bool(self.card_gib), is_quantised, has_window)
+
+
+ANY_HOST = Host()
+
+
+def check_split(config: Config, tp_size: int) -> None:
     def splits(size: int) -> bool:
-        shares_kv = config.num_kv_heads % size == 0 or size % config.num_kv_heads == 0
-        return shares_kv and config.num_heads % size == 0 == config.intermediate_size % size
+        fewer, more = sorted((config.num_key_value_heads, size))
+        shares_kv = more % fewer == 0
+        return (
+            shares_kv and config.num_attention_heads % size == 0 == config.intermediate_size % size
+        )
 
     if not splits(tp_size):
-        sizes = ", ".join(map(str, filter(splits, range(1, min(config.num_heads, 64) + 1))))
+        sizes = ", ".join(map(str, filter(splits, range(1, 65))))
         raise ToolError(f"--tp-size {tp_size} does not divide this model. Use one of {sizes}.")
 
 
-def kv_bytes_per_token(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
+def kv_bytes_per_token(config: Config, flags: Flags = DEFAULTS) -> int:
     """On each card."""
-    num_kv_heads = max(config.num_kv_heads // flags.tp_size, 1)
-    values_per_row = config.num_layers * 2 * num_kv_heads * config.head_dim
+    num_kv_heads = max(config.num_key_value_heads // flags.tp_size, 1)
+    values_per_row = config.num_hidden_layers * 2 * num_kv_heads * config.head_dim
     value_bytes = 1 if flags.has_fp8_kv else _BYTES_PER_VALUE
     return config.num_streams * values_per_row * value_bytes
 
 
-def host_table_bytes(config: ModelConfig) -> int:
+def host_table_bytes(config: Config) -> int:
     """The embedding tables, which are in pinned host memory."""
     return config.num_streams * config.vocab_size * config.hidden_size * _BYTES_PER_VALUE
 
 
-def gpu_weight_bytes(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
+def gpu_weight_bytes(config: Config, flags: Flags = DEFAULTS, host: Host = ANY_HOST) -> int:
     """The body and the head, on each card. A tied head is a copy of the first table."""
-    num_bytes = config.vocab_size * config.hidden_size * _BYTES_PER_VALUE // flags.tp_size
-    schemes = checkpoint.gpu_schemes(config.for_rules(), flags.tp_size)
-    plain_bytes = 1 if flags.quantization and not config.quantization_config else _BYTES_PER_VALUE
-    for name, shape in config.body_shapes().items():
-        is_kv = ".k_proj." in name or ".v_proj." in name
-        num_parts = min(flags.tp_size, config.num_kv_heads) if is_kv else flags.tp_size
+    at_load = flags.quantization and not config.stored_quantization
+    plan = checkpoint.fp8_at_load if at_load else checkpoint.gpu_schemes
+    schemes, shapes = plan(config, flags.tp_size, host.card), checkpoint.tensor_shapes(config)
+    num_bytes = 0
+    for name in shapes.keys() - checkpoint.table_names(config):
+        shape, is_kv = shapes[name], ".k_proj." in name or ".v_proj." in name
+        num_parts = min(flags.tp_size, config.num_key_value_heads) if is_kv else flags.tp_size
         if len(shape) == 1:
             num_bytes += shape[0] * _BYTES_PER_VALUE
         elif scheme := schemes.get(name.removesuffix(".weight")):
@@ -89,48 +106,81 @@ def gpu_weight_bytes(config: ModelConfig, flags: Flags = DEFAULTS) -> int:
             scale_bytes = num_scales * (_BYTES_PER_VALUE if scheme.bits == 4 else 4)
             num_bytes += (math.prod(shape) * scheme.bits // 8 + scale_bytes) // num_parts
         else:
-            num_bytes += math.prod(shape) // num_parts * plain_bytes
+            num_bytes += math.prod(shape) // num_parts * _BYTES_PER_VALUE
     return num_bytes
 
 
-def can_load(config: ModelConfig, card_gib: float, flags: Flags) -> bool:
-    """sglang holds all the plain weights in bfloat16 before `--quantization` acts on any."""
-    plain_bytes = gpu_weight_bytes(config, Flags(tp_size=flags.tp_size))
-    return plain_bytes < (card_gib - _CUDA_CONTEXT_GIB) * GIB
+class Pools(NamedTuple):
+    """Of a model with a sliding window. The bytes are on each card."""
+
+    full_tokens: int
+    window_tokens: int
+    full_bytes: int  # of a token, in the layers without a window
+    window_bytes: int
+    most_held: int  # of the window pool's tokens, by a request that decodes
+
+    def request_bytes(self, num_tokens: int) -> int:
+        return num_tokens * self.full_bytes + min(num_tokens, self.most_held) * self.window_bytes
+
+    def requests_at_once(self, num_tokens: int) -> int:
+        in_window_pool = self.window_tokens // min(num_tokens, self.most_held)
+        return min(self.full_tokens // num_tokens, in_window_pool)
 
 
-def page_tokens(config: ModelConfig) -> int:
-    return _PAGE_ROWS // config.num_streams if _PAGE_ROWS % config.num_streams == 0 else 16
+class Estimate:
+    """For idle cards whose total memory, as nvidia-smi has it, is the host's."""
 
+    def __init__(self, config: Config, host: Host, flags: Flags = DEFAULTS) -> None:
+        assert host.card_gib is not None
+        self.config, self.host, self.flags, self.card_gib = config, host, flags, host.card_gib
+        self.budgets = budgets.Budgets(config.num_streams, host.card_gib)
+        self.page_tokens = self.budgets.page_size
+        self.chunk_tokens = budgets.whole_pages(self.budgets.forward_tokens, self.page_tokens)
+        self.token_bytes = kv_bytes_per_token(config, flags)
+        self.weight_bytes = gpu_weight_bytes(config, flags, host)
 
-def _forward_tokens(config: ModelConfig, card_gib: float) -> int:
-    return next(rows for limit, rows in _FORWARD_ROWS if card_gib < limit) // config.num_streams
+    @property
+    def can_load(self) -> bool:
+        """sglang holds all the plain weights in bfloat16 before `--quantization` acts on any."""
+        plain_bytes = gpu_weight_bytes(self.config, Flags(tp_size=self.flags.tp_size), self.host)
+        return plain_bytes < (self.card_gib - _CUDA_CONTEXT_GIB) * GIB
 
+    @property
+    def static_fraction(self) -> float:
+        """The card's share for weights and the pool: sglang's reserve, at our default budgets."""
+        if self.flags.mem_fraction_static is not None:
+            return self.flags.mem_fraction_static
+        num_rows = budgets.activation_rows(self.chunk_tokens, self.config.num_streams)
+        num_prefill_graphs = len(self.budgets.prefill_graphs(self.chunk_tokens))
+        reserve_mib = 512 + 1.5 * num_rows + 128 * self.flags.tp_size
+        reserve_mib += 2 * self.budgets.largest_decode_graph + 8 * num_prefill_graphs
+        if self.card_gib > 60:
+            reserve_mib = max(reserve_mib, 10 * 1024)
+        return round(1 - reserve_mib / 1024 / self.card_gib, 3)
 
-def chunk(config: ModelConfig, card_gib: float) -> int:
-    """The default --chunked-prefill-size."""
-    page = page_tokens(config)
-    return max(_forward_tokens(config, card_gib) // page, 1) * page
+    @property
+    def pool_tokens(self) -> int:
+        """With one pool for all layers."""
+        static_bytes = (self.card_gib - _CUDA_CONTEXT_GIB) * GIB * self.static_fraction
+        num_pages = int((static_bytes - self.weight_bytes) // self.token_bytes) // self.page_tokens
+        return max(num_pages, 0) * self.page_tokens if self.can_load else 0
 
-
-def static_fraction(config: ModelConfig, card_gib: float, flags: Flags = DEFAULTS) -> float:
-    """The card's share for weights and the pool: sglang's reserve, at our default budgets."""
-    if flags.mem_fraction_static is not None:
-        return flags.mem_fraction_static
-    n, chunk_tokens = config.num_streams, chunk(config, card_gib)
-    largest_decode_graph = min(2048 // n, 256, _forward_tokens(config, card_gib) // 4)
-    prefill_graphs = {min(-(-rows // n), chunk_tokens) for rows in _PREFILL_GRAPH_ROWS}
-    reserve_mib = 512 + 1.5 * max(chunk_tokens * n, 2048) + 128 * flags.tp_size
-    reserve_mib += 2 * largest_decode_graph + 8 * len(prefill_graphs)
-    if card_gib > 60:
-        reserve_mib = max(reserve_mib, 10 * 1024)
-    return round(1 - reserve_mib / 1024 / card_gib, 3)
-
-
-def estimate_pool_tokens(config: ModelConfig, card_gib: float, flags: Flags = DEFAULTS) -> int:
-    """Tokens in the pool of idle cards whose total memory, as nvidia-smi has it, is given."""
-    if not can_load(config, card_gib, flags):
-        return 0
-    static_bytes = (card_gib - _CUDA_CONTEXT_GIB) * GIB * static_fraction(config, card_gib, flags)
-    pool_bytes, page = static_bytes - gpu_weight_bytes(config, flags), page_tokens(config)
-    return max(0, int(pool_bytes // kv_bytes_per_token(config, flags)) // page * page)
+    @property
+    def window_pools(self) -> Pools | None:
+        """None if the server would have one pool for all layers."""
+        config, flags, launch = self.config, self.flags, self.host.launch(self.config, self.flags)
+        feature = features.WINDOW_POOL
+        if not (config.window and feature.is_on(launch)) or any(feature.obstacles(launch)):
+            return None
+        reach = config.window.reach(config.num_streams)
+        if reach >= (flags.context_length or config.context_tokens):
+            return None
+        window_bytes = self.token_bytes // config.num_hidden_layers * len(config.window.layers)
+        full_bytes = self.token_bytes - window_bytes
+        split = pool_split.PoolSplit(
+            full_bytes, window_bytes, reach, self.page_tokens, self.chunk_tokens
+        )
+        if flags.swa_full_tokens_ratio is not None:
+            split = split._replace(ratio=flags.swa_full_tokens_ratio)
+        sizes = split.fitting(self.pool_tokens * self.token_bytes)
+        return Pools(*sizes, full_bytes, window_bytes, split.most_held)

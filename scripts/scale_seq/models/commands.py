@@ -27,6 +27,12 @@ from scale_seq.stack.series import Stack
     metavar="GIB",
     help="Estimate for a card of this size, not this machine's.",
 )
+@click.option(
+    "--compute-capability",
+    type=click.FloatRange(8, 20),
+    metavar="X.Y",
+    help="That card's, such as 9.0 for an H100. By default the estimate holds from Ampere on.",
+)
 @click.option("--context-length", type=click.IntRange(1, 2**31), help="As for the server.")
 @click.option(
     "--kv-cache-dtype",
@@ -51,6 +57,7 @@ def doctor_command(
     model: str | None,
     target: Path | None,
     gpu_memory: float | None,
+    compute_capability: float | None,
     as_json: bool,
     stack: Stack,
     **flags: Any,
@@ -63,10 +70,15 @@ def doctor_command(
     from scale_seq.models.capacity import Flags
     from scale_seq.models.doctor import diagnose
 
-    sizes = (gpu_memory, flags["mem_fraction_static"], flags["swa_full_tokens_ratio"])
+    sizes = (
+        gpu_memory,
+        compute_capability,
+        flags["mem_fraction_static"],
+        flags["swa_full_tokens_ratio"],
+    )
     if any(math.isnan(value or 0) for value in sizes):
         raise ToolError("nan is no size. Give a number.")
-    diagnosis = diagnose(stack, model, target, gpu_memory, Flags(**flags))
+    diagnosis = diagnose(stack, model, target, gpu_memory, compute_capability, Flags(**flags))
     click.echo(json.dumps(diagnosis.as_json(), indent=2) if as_json else diagnosis)
     raise SystemExit(int(diagnosis.failed))
 
@@ -92,17 +104,22 @@ def demo_model_command(folder: Path, streams: int) -> None:
 @click.option(
     "--streams", required=True, type=click.IntRange(1, 64), help="n, the tables that DEST has."
 )
-def expand_command(source: str, folder: Path, streams: int) -> None:
+@click.option(
+    "--position-scale",
+    type=click.FloatRange(1, 64),
+    help="SOURCE's own, if scale-seq 0.2 made it and YaRN has since replaced its linear RoPE.",
+)
+def expand_command(source: str, folder: Path, streams: int, position_scale: float | None) -> None:
     """Give a Qwen3 or a Hidden Decoding checkpoint more streams.
 
-    SOURCE is a folder or a Hub name, and DEST a new folder. The new tables are copies and RoPE is
-    scaled to match, so the model still talks. It gains from its streams only by training.
+    SOURCE is a folder or a Hub name, and DEST a new folder. The new tables are copies and positions
+    are scaled to match, so the model still talks. It gains from its streams only by training.
     """
     with _needs_extra("models", "`expand`"):
         from scale_seq.models.expand import expand
 
     with _unwind_when_terminated():
-        expand(source, folder, streams)
+        expand(source, folder, streams, position_scale)
     click.echo(f"{folder} holds the model, with {streams} streams.")
 
 

@@ -15,12 +15,13 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
 from scale_seq.errors import ToolError
-from scale_seq.models.draft import is_vacant, workspace
+from scale_seq.models.atomic_folder import is_vacant, workspace
+from scale_seq.models.download import fetch
 from scale_seq.models.expand import write_expanded
-from scale_seq.models.hub import RETRY, fetch
-from scale_seq.models.shards import INDEX, WHOLE
-from scale_seq.models.source import CONFIG, open_source
+from scale_seq.models.rules import checkpoint
+from scale_seq.models.source import open_source
 
+_CONFIG, _WHOLE = checkpoint.CONFIG_FILE, checkpoint.SINGLE_FILE
 SOURCE = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _REVISION = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
 _COPIED_FILES = (
@@ -73,11 +74,11 @@ def _is_built(folder: Path, streams: int) -> bool:
     if is_vacant(folder):
         return False
     try:
-        config = json.loads((folder / CONFIG).read_text())
+        config = json.loads((folder / _CONFIG).read_text())
         is_demo, found_streams = config["converted_from"] == SOURCE, config["scale_seq_times"] + 1
     except (OSError, ValueError, KeyError, TypeError):
         is_demo = False
-    weights = INDEX if (folder / INDEX).exists() else WHOLE
+    weights = checkpoint.INDEX_FILE if (folder / checkpoint.INDEX_FILE).exists() else _WHOLE
     if not is_demo:
         found = "something other than the demo model"
     elif found_streams != streams:
@@ -91,19 +92,22 @@ def _is_built(folder: Path, streams: int) -> bool:
 
 def _download() -> Path:
     _say(f"Fetching {SOURCE} (270 MB)")
-    names = [CONFIG, WHOLE, *_COPIED_FILES]
+    names = [_CONFIG, _WHOLE, *_COPIED_FILES]
     source = fetch(SOURCE, names, _REVISION)
     if missing := [name for name in names if not (source / name).is_file()]:
-        raise ToolError(f"Could not download {', '.join(missing)} of {SOURCE}. {RETRY}")
+        raise ToolError(
+            f"Could not download {', '.join(missing)} of {SOURCE}. "
+            "Check the connection to Hugging Face, and try again."
+        )
     return source
 
 
 def _convert(source: Path, destination: Path) -> None:
-    config = _convert_config(json.loads((source / CONFIG).read_text()))
-    weights = _convert_weights(load_file(source / WHOLE), config)
+    config = _convert_config(json.loads((source / _CONFIG).read_text()))
+    weights = _convert_weights(load_file(source / _WHOLE), config)
     destination.mkdir()
-    (destination / CONFIG).write_text(json.dumps(config, indent=2) + "\n")
-    save_file(weights, destination / WHOLE, metadata={"format": "pt"})
+    (destination / _CONFIG).write_text(json.dumps(config, indent=2) + "\n")
+    save_file(weights, destination / _WHOLE, metadata={"format": "pt"})
     for name in _COPIED_FILES:
         shutil.copyfile(source / name, destination / name)
 

@@ -11,14 +11,13 @@ from packaging.requirements import Requirement
 from scale_seq.errors import ToolError, name_some
 from scale_seq.install.status import State, read_status
 from scale_seq.install.target import Target, find_target
-from scale_seq.models.capacity import DEFAULTS, Flags
+from scale_seq.models.capacity import DEFAULTS, Flags, Host
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
 from scale_seq.models.gpu import Gpu, first_gpu
 from scale_seq.models.model_checks import check_model
-from scale_seq.models.quantised import Host
+from scale_seq.models.rules import cards
 from scale_seq.stack.series import Release, Stack
 
-_AMPERE, _ADA, _HOPPER = 8.0, 8.9, 9
 _MIN_DRIVER = 580  # The first for CUDA 13, which the supported releases are built on.
 
 
@@ -27,9 +26,10 @@ def diagnose(
     model: str | None,
     target_path: Path | None = None,
     card_gib: float | None = None,
+    capability: float | None = None,
     flags: Flags = DEFAULTS,
 ) -> Diagnosis:
-    """`card_gib` asks for the estimate on another card than this machine's."""
+    """`card_gib` and `capability` ask for the estimate on another card than this machine's."""
     diagnosis, gpu, release = Diagnosis(), None, None
     with diagnosis.checking("gpu"):
         gpu = first_gpu()
@@ -39,12 +39,22 @@ def diagnose(
         if target and (release := _check_stack(diagnosis, stack, target)):
             _check_kernels(diagnosis, release, target, FAIL if gpu else WARN)
     if model is not None:
-        runs_e4m3 = bool(card_gib or (gpu and gpu.compute_capability >= _ADA))
-        host = Host(release.version if release else None, runs_e4m3)
-        card_gib = card_gib or (gpu.memory_gib if gpu else None)
+        if gpu and not card_gib:
+            card_gib, capability = gpu.memory_gib, capability or gpu.compute_capability
+        # Without a word on the card, promise only what holds on the oldest that takes the flags.
+        oldest = cards.ADA if flags.kv_cache_dtype == "fp8_e4m3" else cards.AMPERE
+        card = _card(capability) if capability else cards.Card(oldest)
         with diagnosis.checking("model"):
-            check_model(diagnosis, model, card_gib, flags, host)
+            host = Host(card_gib, card, release.version if release else None)
+            check_model(diagnosis, model, flags, host)
+            if card_gib and (refusal := card.refusal(flags.kv_cache_dtype, None)):
+                diagnosis.launch_command = None
+                raise ToolError(refusal)
     return diagnosis
+
+
+def _card(capability: float) -> cards.Card:
+    return cards.Card(divmod(round(10 * capability), 10))
 
 
 def _find_sglang(diagnosis: Diagnosis, path: Path | None, is_needed: bool) -> Target | None:
@@ -63,11 +73,10 @@ def _check_gpu(diagnosis: Diagnosis, gpu: Gpu | None, flags: Flags) -> None:
         diagnosis.add(WARN, "gpu", "none found; the server can run on the CPU, slowly")
         return
     diagnosis.add(OK, "gpu", f"{gpu.name}, {gpu.memory_gib:.1f} GiB, driver {gpu.driver}")
-    if gpu.compute_capability < _AMPERE:
-        diagnosis.add(FAIL, "gpu", "it has no bfloat16. Use Ampere or newer, or --device cpu.")
-    elif flags.kv_cache_dtype == "fp8_e4m3" and gpu.compute_capability < _ADA:
-        diagnosis.add(FAIL, "gpu", "it cannot use fp8_e4m3. Use --kv-cache-dtype fp8_e5m2.")
-    elif int(gpu.compute_capability) != _HOPPER:
+    card = _card(gpu.compute_capability)
+    if refusal := card.refusal(flags.kv_cache_dtype, None):
+        diagnosis.add(FAIL, "gpu", refusal)
+    elif not card.is_hopper:
         diagnosis.add(
             WARN,
             "gpu",

@@ -9,15 +9,12 @@ from pathlib import Path
 
 from scale_seq.errors import ToolError
 from scale_seq.models import capacity
-from scale_seq.models.capacity import GIB, Flags
+from scale_seq.models.capacity import GIB, Config, Estimate, Flags, Host, Pools
+from scale_seq.models.checks import NUMPY, count_tensors, has_copied_tables, read_config, reporting
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
-from scale_seq.models.model_config import ModelConfig, read_model_config
-from scale_seq.models.quantised import Host, check_quantised
-from scale_seq.models.rules import NoWeights, checkpoint, reporting
-from scale_seq.models.tensors import check_tensors, has_copied_tables
-from scale_seq.models.window_capacity import Pools, estimate_pools
+from scale_seq.models.quantised import check_quantised
+from scale_seq.models.rules import cards, checkpoint, features
 
-_GPU_HEAD_SIZES = (64, 128)
 _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _CPU_LAUNCH = (
     "SGLANG_USE_CPU_ENGINE=1 python -m sglang.launch_server --model-path {model} --device cpu "
@@ -26,13 +23,12 @@ _CPU_LAUNCH = (
 _GPU_LAUNCH = "python -m sglang.launch_server --model-path {model} {flags}"
 
 
-def check_model(
-    diagnosis: Diagnosis, model: str, card_gib: float | None, flags: Flags, host: Host | None = None
-) -> None:
+def check_model(diagnosis: Diagnosis, model: str, flags: Flags, host: Host) -> None:
     """`model` is a folder, a config file or a Hub name."""
     file, launched = _locate(model)
-    config = read_model_config(file.parent, file.name)
-    context_tokens = flags.context_length or config.max_tokens
+    with reporting(), checkpoint.naming(launched):
+        config = read_config(file.parent, file.name)
+    context_tokens = flags.context_length or config.context_tokens
     diagnosis.model = {"streams": config.num_streams, "context_tokens": context_tokens}
     is_servable = False
     with diagnosis.checking("model"):
@@ -40,14 +36,14 @@ def check_model(
     if config.window:
         diagnosis.model["window"] = config.window._asdict()
         diagnosis.add(OK, "model", str(config.window))
-    fits = _check_flags(diagnosis, config, card_gib, flags)
-    flags = check_quantised(diagnosis, config, card_gib is not None, flags, host or Host())
-    if card_gib is None:
+    fits = _check_flags(diagnosis, config, flags, host)
+    flags = check_quantised(diagnosis, config, flags, host)
+    if host.card_gib is None:
         diagnosis.add(WARN, "capacity", "no GPU to size for; name one with --gpu-memory GIB")
     else:
-        fits &= _check_capacity(diagnosis, config, card_gib, flags)
+        fits &= _check_capacity(diagnosis, Estimate(config, host, flags))
     if is_servable and fits:
-        launch = _GPU_LAUNCH if card_gib else _CPU_LAUNCH
+        launch = _GPU_LAUNCH if host.card_gib else _CPU_LAUNCH
         diagnosis.launch_command = launch.format(model=shlex.quote(launched), flags=flags).rstrip()
 
 
@@ -60,73 +56,71 @@ def _locate(model: str) -> tuple[Path, str]:
         if path.suffix != ".json":
             raise ToolError(f"{path} is no config file. Name the folder, or its config.json.")
         return path, str(path.parent)
-    from scale_seq.models.hub import find_config  # Slow to import.
+    from scale_seq.models.download import find_config  # Slow to import.
 
     return find_config(model), model
 
 
-def _check_files(diagnosis: Diagnosis, file: Path, config: ModelConfig, on_hub: bool) -> bool:
+@reporting()
+def _check_files(diagnosis: Diagnosis, file: Path, config: Config, on_hub: bool) -> bool:
     """Whether the server can start on the config's folder. From the Hub, it fetches what lacks."""
-    folder, num_tensors = file.parent, None
+    folder, files = file.parent, None
+    not_here_yet = checkpoint.MissingFile if on_hub else checkpoint.NoWeights
     if file.name == checkpoint.CONFIG_FILE:
-        with suppress(NoWeights):
-            num_tensors = check_tensors(folder, config)
-    summary = f"n={config.num_streams}, {{}}a context of {config.max_tokens:,} tokens"
-    if num_tensors is None:
+        with suppress(not_here_yet):
+            files = checkpoint.check_weights(folder, config, NUMPY)
+    summary = f"n={config.num_streams}, {{}}a context of {config.context_tokens:,} tokens"
+    if files is None:
         diagnosis.add(OK, "model", summary.format(""))
         diagnosis.add(WARN, "model", f"only {file.name} was checked: it has no weights here yet")
         return on_hub
-    diagnosis.add(OK, "model", summary.format(f"{num_tensors} tensors, "))
-    if config.rope["rope_type"] == "default" and has_copied_tables(folder, config):
+    diagnosis.add(OK, "model", summary.format(f"{count_tensors(files)} tensors, "))
+    is_scaled = config.scale_seq_position_scale > 1 or "factor" in config.rope_parameters
+    if not is_scaled and has_copied_tables(files, config):
         diagnosis.add(
             WARN,
             "model",
             "embedding tables are copies of each other while RoPE is unscaled, so tokens stand "
             "further apart than in training. `scale-seq expand` scales RoPE to match.",
         )
-    with reporting():
+    with suppress(not_here_yet):
         checkpoint.check_tokenizer(folder)
     return True
 
 
-def _check_flags(
-    diagnosis: Diagnosis, config: ModelConfig, card_gib: float | None, flags: Flags
-) -> bool:
+@reporting()
+def _check_flags(diagnosis: Diagnosis, config: Config, flags: Flags, host: Host) -> bool:
     """False if the server would refuse them. A fault that leaves nothing to size is raised."""
     capacity.check_split(config, flags.tp_size)
-    if card_gib is not None and config.head_dim not in _GPU_HEAD_SIZES:
+    if host.card_gib is not None and config.head_dim not in cards.HEAD_SIZES:
         raise ToolError(
             f"head_dim is {config.head_dim}, and the GPU backends take "
-            f"{' or '.join(map(str, _GPU_HEAD_SIZES))}. Serve this model with --device cpu."
+            f"{' or '.join(map(str, sorted(cards.HEAD_SIZES)))}. Serve it with --device cpu."
         )
-    if card_gib is None and (flags.quantization or flags.kv_cache_dtype != "auto"):
-        what = "FP8" if flags.quantization == "fp8" or flags.has_fp8_kv else "That flag"
-        raise ToolError(f"{what} needs a GPU. Name one with --gpu-memory GIB, or leave it out.")
+    checkpoint.check_launch(config, flags.quantization)
+    for refusal in features.refusals(host.launch(config, flags)):
+        hint = " To size it for a GPU, give --gpu-memory GIB." * ("on cpu" in refusal)
+        raise ToolError(refusal + hint)
     is_allowed = os.environ.get(_LONGER_CONTEXT, "").lower() in ("1", "true", "yes", "y")
-    if (flags.context_length or 0) > config.max_tokens and not is_allowed:
+    if (flags.context_length or 0) > config.context_tokens and not is_allowed:
         diagnosis.add(
             FAIL,
             "model",
-            f"--context-length {flags.context_length} is above the config's {config.max_tokens}. "
-            f"Ask for less, or scale RoPE and set {_LONGER_CONTEXT}=1.",
+            f"--context-length {flags.context_length} is above the config's "
+            f"{config.context_tokens}. Ask for less, or scale RoPE and set {_LONGER_CONTEXT}=1.",
         )
         return False
     return True
 
 
-def _check_capacity(
-    diagnosis: Diagnosis, config: ModelConfig, card_gib: float, flags: Flags
-) -> bool:
-    num_tokens = capacity.estimate_pool_tokens(config, card_gib, flags)
-    context_tokens = flags.context_length or config.max_tokens
+def _check_capacity(diagnosis: Diagnosis, estimate: Estimate) -> bool:
+    config, flags, card_gib = estimate.config, estimate.flags, estimate.card_gib
+    num_tokens, context_tokens = estimate.pool_tokens, flags.context_length or config.context_tokens
     num_contexts = num_tokens // context_tokens
-    if pools := estimate_pools(config, card_gib, flags):
+    if pools := estimate.window_pools:
         num_tokens, num_contexts = pools.full_tokens, pools.requests_at_once(context_tokens)
-    kv_bytes, table_bytes = (
-        capacity.kv_bytes_per_token(config, flags),
-        capacity.host_table_bytes(config),
-    )
-    weight_bytes = capacity.gpu_weight_bytes(config, flags)
+    kv_bytes, weight_bytes = estimate.token_bytes, estimate.weight_bytes
+    table_bytes = capacity.host_table_bytes(config)
     diagnosis.capacity = {
         "pool_tokens": num_tokens,
         "longest_request_tokens": min(num_tokens, context_tokens),
@@ -136,13 +130,13 @@ def _check_capacity(
         "host_table_bytes": table_bytes,
         "gpu_memory_gib": card_gib,
         "tp_size": flags.tp_size,
-        "mem_fraction_static": capacity.static_fraction(config, card_gib, flags),
+        "mem_fraction_static": estimate.static_fraction,
     }
     weights = f"{weight_bytes / GIB:.1f} GiB of weights"
     card = f"{card_gib:.1f} GiB" + (f" on each of {flags.tp_size} cards" * (flags.tp_size > 1))
     if not num_tokens:
-        at_load = flags.quantization and not config.quantization_config
-        is_late = at_load and not capacity.can_load(config, card_gib, flags)
+        at_load = flags.quantization and not config.stored_quantization
+        is_late = at_load and not estimate.can_load
         fault = "the weights, which load in bfloat16," if is_late else weights
         way_out = "Use a larger card, or raise --tp-size."
         diagnosis.add(FAIL, "capacity", f"{fault} leave no KV pool in {card}. {way_out}")

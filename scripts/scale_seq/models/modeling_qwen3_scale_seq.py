@@ -14,7 +14,7 @@ import torch
 from torch import nn
 from transformers import Cache, DynamicCache, Qwen3Config, Qwen3ForCausalLM, Qwen3Model
 from transformers.modeling_outputs import BaseModelOutputWithPast
-from transformers.models.qwen3.modeling_qwen3 import Qwen3PreTrainedModel
+from transformers.models.qwen3.modeling_qwen3 import Qwen3PreTrainedModel, Qwen3RotaryEmbedding
 from transformers.utils.generic import can_return_tuple, merge_with_config_defaults
 
 # What flash attention is told about packed sequences.
@@ -22,20 +22,46 @@ _PACKED_LENGTHS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length
 
 
 class Qwen3ScaleSeqConfig(Qwen3Config):
-    """Qwen3's config plus `scale_seq_times`, the number of extra embedding tables."""
+    """Qwen3's config plus `scale_seq_times`, the number of extra embedding tables.
+
+    RoPE turns a row as Qwen3 would at its position over `scale_seq_position_scale`.
+    """
 
     model_type = "qwen3_scale_seq"
     _auto_class = "AutoConfig"  # so that `save_pretrained` writes this file too
 
     scale_seq_times: int = 0
+    scale_seq_position_scale: float | int | None = None
 
     def __post_init__(self, **kwargs: Any) -> None:
         self.scale_seq_times = int(self.scale_seq_times)
+        # scale-seq 0.2 saved this class with no scale, and kept it as RoPE's linear factor.
+        is_old = "modeling_qwen3_scale_seq.Qwen3ScaleSeqConfig" in str(kwargs.get("auto_map"))
+        if self.scale_seq_position_scale is None and not (is_old or "converted_from" in kwargs):
+            self.scale_seq_position_scale = 1.0
         # transformers lets a `rope_scaling` that was added by hand reset the base to 10,000.
         theta = (self.rope_parameters or {}).get("rope_theta")
         if theta and kwargs.get("rope_scaling"):
             kwargs["rope_scaling"] = {"rope_theta": theta, **kwargs["rope_scaling"]}
         super().__post_init__(**kwargs)
+
+
+class RowRotaryEmbedding(Qwen3RotaryEmbedding):
+    def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
+        super().__init__(config)
+        n, scale = config.scale_seq_times + 1, config.scale_seq_position_scale
+        if scale is None and n > 1 and self.rope_type == "yarn":
+            raise ValueError(
+                "An earlier scale-seq made this checkpoint, and kept its position scale where YaRN "
+                f"now stands. Convert it: scale-seq expand FOLDER NEW --streams {n}"
+            )
+        self.position_scale = scale or 1
+
+    @torch.no_grad()
+    def forward(self, x: torch.Tensor, position_ids: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        frequencies = self.inv_freq.to(x.device, torch.float32) / self.position_scale
+        angles = (position_ids[..., None].float() * frequencies).tile(2)
+        return tuple((y * self.attention_scaling).to(x.dtype) for y in (angles.cos(), angles.sin()))
 
 
 class _RowCache:
@@ -107,6 +133,7 @@ class Qwen3ScaleSeqModel(Qwen3ScaleSeqPreTrainedModel, Qwen3Model):
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
         super().__init__(config)
         self.num_streams = config.scale_seq_times + 1
+        self.rotary_emb = RowRotaryEmbedding(config)
         self.scale_seq_embed_tokens_list = nn.ModuleList(
             nn.Embedding(config.vocab_size, config.hidden_size, self.padding_idx)
             for _ in range(config.scale_seq_times)

@@ -11,10 +11,9 @@ from safetensors.numpy import save_file
 from tqdm import tqdm
 
 from scale_seq.errors import ToolError
-from scale_seq.models.source import CONFIG, Source
+from scale_seq.models.rules import checkpoint
+from scale_seq.models.source import Source
 
-WHOLE = "model.safetensors"
-INDEX = "model.safetensors.index.json"
 MAX_SHARD_BYTES = 2 * 10**9
 
 Origins = dict[str, str]  # the name to write, and the source's name for that tensor
@@ -30,7 +29,7 @@ def write_shards(source: Source, origins: Origins, folder: Path) -> None:
         )
     shards = _pack(source, origins)
     if len(shards) == 1:
-        files = {WHOLE: shards[0]}
+        files = {checkpoint.SINGLE_FILE: shards[0]}
     else:
         files = {
             f"model-{number:05}-of-{len(shards):05}.safetensors": shard
@@ -38,7 +37,7 @@ def write_shards(source: Source, origins: Origins, folder: Path) -> None:
         }
         places = {name: file for file, shard in files.items() for name in shard}
         index = {"metadata": {"total_size": total_bytes}, "weight_map": places}
-        (folder / INDEX).write_text(json.dumps(index, indent=2) + "\n")
+        (folder / checkpoint.INDEX_FILE).write_text(json.dumps(index, indent=2) + "\n")
     with tqdm(total=total_bytes, desc="Writing", unit="B", unit_scale=True) as progress:
         for file, shard in files.items():
             _write(source, shard, folder / file)
@@ -75,4 +74,4 @@ def _write(source: Source, shard: Origins, file: Path) -> None:
         raise ToolError(
             f"Could not write {file.name} ({error}). Check the free space, then run this again."
         ) from None
-    shutil.copymode(file.with_name(CONFIG), file)  # safetensors writes it private
+    shutil.copymode(file.with_name(checkpoint.CONFIG_FILE), file)  # safetensors writes it private

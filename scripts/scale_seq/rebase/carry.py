@@ -6,6 +6,7 @@ import shlex
 import tempfile
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from packaging.version import Version
 
@@ -14,9 +15,9 @@ from scale_seq.git import Git, GitError
 from scale_seq.install.target import Target
 from scale_seq.rebase import forks
 from scale_seq.rebase.drift import find_drift
-from scale_seq.rebase.hooks import TABLE, check_hooks, idle_modules, read_rows
+from scale_seq.rebase.hooks import check_hooks, idle_modules, read_rows
 from scale_seq.rebase.results import Check, PatchResult, RebaseReport, Verdict
-from scale_seq.rebase.symbols import Revision
+from scale_seq.rebase.symbols import OUR_FOLDER, Revision
 from scale_seq.rebase.trial import applies, try_patch
 from scale_seq.stack import wheels
 from scale_seq.stack.checkout import (
@@ -32,7 +33,6 @@ from scale_seq.stack.draft import Draft
 from scale_seq.stack.new_files import release_patch
 from scale_seq.stack.patch import PACKAGE_PREFIX, Patch
 from scale_seq.stack.series import Series, Stack
-from scale_seq.transaction import read_if_present
 
 OLD_BASE_REF = "refs/tags/old-upstream"
 OLD_SERIES_REF = "refs/tags/old-stack"
@@ -94,8 +94,8 @@ def recheck(checkout: Checkout) -> Check:
     git = checkout.git
     ours = git.lines("diff", "--name-only", "--no-renames", "--diff-filter=A", BASE_REF)
     ours += git.lines("ls-files", "--others", "--exclude-standard")
-    table = read_if_present(git.folder / TABLE)
-    return _check(git, checkout.rebased_from, checkout.release.version, ours, table)
+    rows = read_rows(git.folder / OUR_FOLDER)
+    return _check(git, checkout.rebased_from, checkout.release.version, ours, rows)
 
 
 def _nearest_supported(stack: Stack, version: str) -> str:
@@ -109,7 +109,7 @@ def _carry(
     series = stack.series(old_version)
     import_wheel(git, wheels.pinned_wheel(stack.release(old_version)), old_version, OLD_BASE_REF)
     import_wheel(git, archive, version, BASE_REF)
-    commits = _commit_old_series(git, series, version)
+    commits, rows = _commit_old_series(git, series, version)
     # A fork gets its release's own series from `apply`, and so no other release's variants.
     draft = None if to_fork else Draft(stack)
 
@@ -127,9 +127,7 @@ def _carry(
         picks.append(f"pick {commit} {patch.name}\n")
 
     ours = [PACKAGE_PREFIX + path for path in Series(version, tuple(taken)).added_paths]
-    # The stack's own table, since it is run, and a fork may hold another.
-    table = git.attempt("cat-file", "blob", f"{OLD_SERIES_REF}:{TABLE}")
-    check = _check(git, old_version, version, ours, table.encode() if table else None)
+    check = _check(git, old_version, version, ours, rows)
     later = _later_patches(git, draft, taken, version) if draft else []
     report = RebaseReport(check, None, results, [], later)
     try:
@@ -140,18 +138,22 @@ def _carry(
     return report
 
 
-def _commit_old_series(git: Git, series: Series, version: str) -> list[str]:
-    """Commit the series on its own release, and then check out the new one on no branch."""
+def _commit_old_series(git: Git, series: Series, version: str) -> tuple[list[str], list[Any]]:
+    """Commit the series on its own release, and then check out the new one on no branch.
+
+    Returns the commits, and the stack's own hook table: it is run, and a fork may hold another.
+    """
     # Only the files that the series touches are written, and not the old release's thousands.
     sparse = git.folder / ".git/info/sparse-checkout"
     sparse.write_text("".join(f"/{PACKAGE_PREFIX}{path}\n" for path in series.paths))
     git.run("config", "core.sparseCheckout", "true")
     commit_series(git, series, OLD_BASE_REF, version)
+    rows = read_rows(git.folder / OUR_FOLDER)
     git.run("update-ref", OLD_SERIES_REF, "HEAD")
     git.run("checkout", "--quiet", "--detach", BASE_REF)
     git.run("sparse-checkout", "disable")
     sparse.unlink()
-    return git.lines("rev-list", "--reverse", f"{OLD_BASE_REF}..{OLD_SERIES_REF}")
+    return git.lines("rev-list", "--reverse", f"{OLD_BASE_REF}..{OLD_SERIES_REF}"), rows
 
 
 def _fitting_variant(git: Git, draft: Draft, patch: Patch) -> Patch | None:
@@ -170,10 +172,9 @@ def _later_patches(git: Git, draft: Draft, taken: list[Patch], version: str) -> 
 
 
 def _check(
-    git: Git, old_version: str, version: str, our_paths: list[str], table: bytes | None
+    git: Git, old_version: str, version: str, our_paths: list[str], rows: list[Any]
 ) -> Check:
     old, new = Revision(git, OLD_SERIES_REF, old_version), Revision(git, None, version)
-    rows = read_rows(table)
     findings = find_drift(old, new, our_paths, idle_modules(rows, version))
     return Check(old_version, version, findings, check_hooks(rows, new, old_version))
 

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-import runpy
+import shutil
+import sys
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import islice
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import griffe
@@ -16,7 +19,7 @@ from scale_seq.errors import ToolError
 from scale_seq.rebase.branches import covers
 from scale_seq.rebase.symbols import OUR_FOLDER, Revision, module_name, parameters
 
-TABLE = f"{OUR_FOLDER}hooks.py"
+_PACKAGE = "scale_seq_on_trial"
 
 
 @dataclass(frozen=True)
@@ -66,19 +69,25 @@ def idle_modules(rows: list[Any], release: str) -> set[str]:
     return modules(rows) - modules(r for r in rows if _parameters_on(r, release) is not None)
 
 
-def read_rows(table: bytes | None) -> list[Any]:
-    if not table:
+def read_rows(folder: Path) -> list[Any]:
+    """Import the table from our package in a checkout, which runs nothing of sglang."""
+    if not any(folder.glob("hooks*")):
         return []
+    package = sys.modules[_PACKAGE] = ModuleType(_PACKAGE)
+    # A copy has no bytecode, which could outlive an edit within the same second.
     with tempfile.TemporaryDirectory() as scratch:
-        file = Path(scratch, "hooks.py")
-        file.write_bytes(table)
+        ignored = shutil.ignore_patterns("__pycache__")
+        package.__path__ = [shutil.copytree(folder, f"{scratch}/ours", ignore=ignored)]
         try:
-            return list(runpy.run_path(str(file))["HOOKS"])
+            return list(import_module(f"{_PACKAGE}.hooks").HOOKS)
         except Exception as error:
             raise ToolError(
-                f"{TABLE} gives no HOOKS when run alone ({error!r}). Fix it: it may import only "
-                "the standard library."
+                f"{OUR_FOLDER}hooks gives no HOOKS when imported alone ({error!r}). Fix it: it may "
+                "import only its own parts and `rules`."
             ) from None
+        finally:
+            for name in [name for name in sys.modules if name.startswith(_PACKAGE)]:
+                del sys.modules[name]
 
 
 def _parameters_on(row: Any, release: str) -> str | None:

@@ -3,6 +3,7 @@
 import pytest
 
 from support.adapters import Adapter, load
+from support.features import release_has
 from support.launching import resolve
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
@@ -33,9 +34,7 @@ def test_refused(with_lora, model, tmp_path, flags):
 
 @pytest.mark.short
 def test_a_release_serves_adapters_or_names_those_that_do(model):
-    from sglang.srt.scale_seq.compat.lora import IS_SUPPORTED
-
-    if IS_SUPPORTED:
+    if release_has("LORA"):
         assert resolve(model, f"{ROOM} all").enable_lora
     else:
         with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):

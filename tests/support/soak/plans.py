@@ -5,7 +5,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from support import stored_pages
+from support.features import release_has
 from support.scenarios import SMALL_POOL
 from support.server import ADMIN
 from support.soak.shelf import ROOM
@@ -150,7 +150,7 @@ def draw_plan(
         drawn["--enable-hierarchical-cache"] = False
     if fixed.enable_hierarchical_cache or drawn.get("--enable-hierarchical-cache"):
         drawn["--disable-radix-cache"] = False
-        if stored_pages.is_supported() and _deal(_HAS_FILES, f"{seed} files", number - 1):
+        if release_has("STORED_PAGES") and _deal(_HAS_FILES, f"{seed} files", number - 1):
             drawn |= {
                 name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in FILES.items()
             }

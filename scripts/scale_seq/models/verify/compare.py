@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 from dataclasses import asdict
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from scale_seq.errors import ToolError
-from scale_seq.models.model_config import check_fields
+from scale_seq.models.rules import checkpoint
 from scale_seq.models.source import open_source
 from scale_seq.models.verify.report import Gap, Phase, Report
 from scale_seq.models.verify.rounding import Precision
@@ -26,18 +27,19 @@ _COARSE_GAP = 0.5
 
 def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
     info = server.info
-    source = open_source(model, plain_only=False)
-    if source.config.get("quantization_config"):  # a GPU rounds the inputs of its FP8 layers
+    overrides = json.loads(info.get("json_model_override_args") or "{}")
+    source = open_source(model, adapt=lambda fields: checkpoint.with_overrides(fields, overrides))
+    if source.config.stored_quantization:  # a GPU rounds the inputs of its FP8 layers
         rounds_inputs = info.get("device") != "cpu" and Weights(source).has_fp8
         info = {**info, "quantization": "fp8" if rounds_inputs else None}
     precision = Precision.of_server(info)
-    report = Report(model, server.url, source.num_streams, asdict(precision))
-    served_streams = server.info.get("scale_seq_streams") or source.num_streams
-    if served_streams != source.num_streams:
+    report = Report(model, server.url, source.config.num_streams, asdict(precision))
+    served_streams = server.info.get("scale_seq_streams") or source.config.num_streams
+    if served_streams != source.config.num_streams:
         report.difference = f"the server's model has n={served_streams}."
         return report
 
-    vocab_size = int(source.config["vocab_size"])
+    vocab_size = source.config.vocab_size
     transcript = server.converse(num_tokens, vocab_size, seed)
     if (largest_id := max(entry.token_id for entry in transcript.scores)) >= vocab_size:
         report.difference = f"the server has a token {largest_id}, beyond the checkpoint's last."
@@ -59,8 +61,9 @@ def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
         report.notes.append("This precision moves the scores so far that only gross faults show.")
     if len(transcript.token_ids) < num_tokens:
         report.notes.append(f"The server has room for only {len(transcript.token_ids)} tokens.")
-    window = check_fields(source.config).window
-    if window and len(transcript.token_ids) < (enough := 2 * window.reach(source.num_streams)):
+    window = source.config.window
+    enough = 2 * window.reach(source.config.num_streams) if window else 0
+    if len(transcript.token_ids) < enough:
         report.notes.append(
             f"The prefill fits the sliding window, so that needs --tokens {enough} to be checked."
         )
@@ -82,7 +85,7 @@ def _notes(info: dict[str, Any], num_reused_tokens: int) -> list[str]:
         why = "its prefix cache is off" if info.get("disable_radix_cache") else "it kept none"
         notes.append(f"The server reused no prefix ({why}), so reuse has not been checked.")
     if (overrides := info.get("json_model_override_args")) not in (None, "", "{}"):
-        notes.append(f"The server overrides its config with {overrides}; the checkpoint does not.")
+        notes.append(f"The server overrides its config with {overrides}, and so did the check.")
     if (info.get("dp_size") or 1) > 1:
         notes.append(f"One of the server's {info['dp_size']} data-parallel ranks answered.")
     return notes

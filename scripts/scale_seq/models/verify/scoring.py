@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 
 import torch
 from torch import nn
 from tqdm import trange
-from transformers import Qwen3Config
 from transformers.models.qwen3 import modeling_qwen3 as qwen3
 
-from scale_seq.models.source import HEAD, Source, table_name
+from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqConfig, RowRotaryEmbedding
+from scale_seq.models.rules import checkpoint
+from scale_seq.models.source import Source
 from scale_seq.models.verify.rounding import Precision, RoundingCache
 from scale_seq.models.verify.server import Transcript
 from scale_seq.models.verify.weights import Weights
@@ -24,12 +24,12 @@ def score(
     source: Source, transcript: Transcript, precision: Precision
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """A value for each of the transcript's scores: in float32, and rounded to `precision`."""
-    config, n = _body_config(source), source.num_streams
+    config, n = _body_config(source), source.config.num_streams
     ids, weights = transcript.token_ids, Weights(source)
-    tables = [weights.read(table_name(stream))[ids].float() for stream in range(n)]
+    tables = [weights.read(name)[ids].float() for name in checkpoint.table_names(source.config)]
     exact = torch.stack(tables, dim=1).flatten(0, 1)[None]  # [1, tokens * n, hidden]
     rounded = precision.round(exact)
-    rotations = qwen3.Qwen3RotaryEmbedding(config)(exact, torch.arange(len(ids) * n)[None])
+    rotations = RowRotaryEmbedding(config)(exact, torch.arange(len(ids) * n)[None])
 
     for index in trange(config.num_hidden_layers, desc="Scoring", leave=False, disable=None):
         with torch.device("meta"):
@@ -51,16 +51,15 @@ def score(
     norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
     _load(norm, weights, "model.norm")
     exact, rounded = (norm(rows[0, n - 1 :: n]) for rows in (exact, rounded))
-    head = weights.read(table_name(0) if config.tie_word_embeddings else HEAD)
+    head = weights.read(checkpoint.FIRST_TABLE if config.tie_word_embeddings else checkpoint.HEAD)
     wanted = [(entry.position - 1, entry.token_id) for entry in transcript.scores]
     return _logprobs(exact, head, wanted, Precision()), _logprobs(rounded, head, wanted, precision)
 
 
-def _body_config(source: Source) -> Qwen3Config:
-    other_spellings = ("model_type", "rope_scaling", "rope_theta", "dtype", "torch_dtype")
-    settings = {key: value for key, value in source.config.items() if key not in other_spellings}
-    settings |= {"rope_parameters": source.rope, "attn_implementation": "sdpa"}
-    return Qwen3Config(**copy.deepcopy(settings))
+def _body_config(source: Source) -> Qwen3ScaleSeqConfig:
+    unread = ("model_type", "dtype", "torch_dtype")
+    fields = {key: value for key, value in source.config.as_fields().items() if key not in unread}
+    return Qwen3ScaleSeqConfig(**fields | {"attn_implementation": "sdpa"})
 
 
 def _mask(window_rows: int | None, num_rows: int) -> torch.Tensor | None:

@@ -5,17 +5,15 @@ from __future__ import annotations
 import torch
 from safetensors import safe_open
 
-from scale_seq.models.model_config import check_fields
 from scale_seq.models.rules import checkpoint
 from scale_seq.models.source import Source
 
 
 class Weights:
     def __init__(self, source: Source) -> None:
-        self._source, config = source, check_fields(source.config)
-        quantisation = config.quantisation()
+        self._source, quantisation = source, checkpoint.quantisation_of(source.config)
         self._schemes = quantisation.schemes if quantisation else {}
-        self._shapes = checkpoint.tensor_shapes(config.for_rules())
+        self._shapes = checkpoint.tensor_shapes(source.config)
 
     @property
     def has_fp8(self) -> bool:

@@ -21,6 +21,7 @@ from sglang.srt.scale_seq.config import num_streams
 from sglang.srt.scale_seq.model import weights as weight_io
 from sglang.srt.scale_seq.model.embedding import StreamEmbedding
 from sglang.srt.scale_seq.model.layer import RowLayer
+from sglang.srt.scale_seq.model.quantised.methods import by_module
 from sglang.srt.scale_seq.model.rope import RowRotations
 
 if TYPE_CHECKING:
@@ -44,8 +45,9 @@ class Qwen3ScaleSeqModel(nn.Module):
             else None
         )
         self.rotations = RowRotations(config)
+        quant_configs = by_module(config, quant_config)
         self.layers = nn.ModuleList(
-            RowLayer(config, index, quant_config, f"model.layers.{index}")
+            RowLayer(config, index, quant_configs, f"model.layers.{index}")
             if self.start_layer <= index < self.end_layer
             else PPMissingLayer()
             for index in range(config.num_hidden_layers)

@@ -12,9 +12,10 @@ import torch
 from transformers import AutoConfig, PretrainedConfig, Qwen3Config
 from transformers.utils import cached_file
 
-from sglang.srt.scale_seq import checkpoint, joint
-from sglang.srt.scale_seq.checkpoint import ARCHITECTURE
 from sglang.srt.scale_seq.errors import Refused
+from sglang.srt.scale_seq.hooks import install
+from sglang.srt.scale_seq.rules import checkpoint
+from sglang.srt.scale_seq.rules.checkpoint import ARCHITECTURE
 from sglang.srt.utils import is_cpu
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ def reads_scale_seq(get_config: Callable[..., PretrainedConfig]) -> Callable[...
         **kwargs: Any,
     ) -> PretrainedConfig:
         file_name = kwargs.get("_configuration_file", checkpoint.CONFIG_FILE)
-        with stopping_the_start():
+        with stopping_the_start(), checkpoint.naming(str(model)):
             config = _read(model, revision, file_name, model_override_args or {})
         if config is not None:
             return config
@@ -106,12 +107,13 @@ def _speaks_of_scale_seq(file: Path, overrides: dict[str, Any]) -> bool:
 
 
 def adopt(model_config: ModelConfig, requested_dtype: str) -> None:
-    """Install the hooks, and set `rows_per_token`."""
+    """Install the hooks, and set `is_scale_seq` and `rows_per_token`."""
     config = model_config.hf_config
     model_config.rows_per_token = num_streams(config)
-    if not is_scale_seq(config):
+    model_config.is_scale_seq = is_scale_seq(config)
+    if not model_config.is_scale_seq:
         return
-    joint.install()
+    install.install()
     _declare_window(model_config)
     # The width of one token between pipeline stages.
     model_config.hc_hidden_size = model_config.rows_per_token * config.hidden_size
@@ -141,4 +143,4 @@ def _declare_window(model_config: ModelConfig) -> None:
 
 def leave_unpadded(proceed: Callable[[], ModelConfig], model_config: ModelConfig) -> ModelConfig:
     """CPU ranks then share KV heads as they do on a GPU, so the CPU tests cover that path."""
-    return model_config if is_scale_seq(model_config.hf_config) else proceed()
+    return model_config

@@ -1,7 +1,5 @@
 """The errors that users of a Hidden Decoding model can cause."""
 
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint
-
 HELD_REQUESTS = (
     "the cache cannot be flushed while paused requests are held; pause with mode abort, "
     "or send flush_cache false to keep the old weights' KV."
@@ -13,6 +11,3 @@ class Refused(SystemExit, ValueError):
 
     def __init__(self, reason: str) -> None:
         super().__init__(f"Hidden Decoding: {reason}")
-
-
-BadWeights = BadCheckpoint  # the same rules judge an update

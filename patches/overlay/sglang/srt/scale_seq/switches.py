@@ -14,6 +14,11 @@ def _choice(name: str, default: str, *others: str) -> str:
     return value
 
 
+def is_true(name: str) -> bool:
+    """As sglang reads a variable of its own."""
+    return os.environ.get(name, "").lower() in ("1", "true", "yes", "y")
+
+
 def tables_on_host() -> bool:
     """Whether the embedding tables go to pinned host memory, which leaves more to the KV pool."""
     return _choice("SGLANG_SCALE_SEQ_TABLES", "host", "device") == "host"
@@ -29,8 +34,8 @@ def always_speculates() -> bool:
     return _choice("SGLANG_SCALE_SEQ_SPECULATE", "auto", "always") == "always"
 
 
-def takes_turns() -> bool:
-    """Whether prompts are prefilled in short chunks, between the decode steps of streams."""
+def interleaves() -> bool:
+    """Whether prompts are prefilled in short chunks, between streamed replies' decode steps."""
     return _choice("SGLANG_SCALE_SEQ_TURNS", "on", "off") == "on"
 
 

@@ -42,11 +42,11 @@ class RowBatch:
     q_starts: torch.Tensor  # [sequences + 1]
     max_q_rows: int
     window_rows: int | None = None  # the last keys that a query sees, its own included
-    folded_rows: int | None = None  # of a cascade's prefixes: the rows in a query, as more heads
+    packed_rows: int | None = None  # of a cascade's prefixes: the rows in a query, as more heads
 
     def bind(self, kernel: Attend, **options: Any) -> Attend:
-        """Hand the batch to a kernel of ours, which sees folded rows as the heads that they are."""
-        fields = {name: value for name, value in vars(self).items() if name != "folded_rows"}
+        """Hand the batch to a kernel of ours, which sees packed rows as the heads that they are."""
+        fields = {name: value for name, value in vars(self).items() if name != "packed_rows"}
         return functools.partial(kernel, **fields, **options)
 
     def first(self, num_sequences: int) -> RowBatch:

@@ -17,7 +17,7 @@ import torch
 
 from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.attention.base import Attend, Cache, RowBackend, RowBatch
-from sglang.srt.scale_seq.kernels.folding import Folding, fold_queries, merge_prefix
+from sglang.srt.scale_seq.kernels.cascade_pack import Packing, merge_prefix, pack_queries
 from sglang.srt.scale_seq.kernels.shared_prefix import find_shared_prefixes
 
 if TYPE_CHECKING:
@@ -74,7 +74,7 @@ def plan_cascade(
         kv_rows=((depth * (parts + 1) // num_parts - first_pages) * page_rows).int(),
         q_starts=q_starts.int(),
         max_q_rows=1,
-        folded_rows=tile_requests * batch.max_q_rows,
+        packed_rows=tile_requests * batch.max_q_rows,
     )
     tails = replace(
         batch,
@@ -82,15 +82,15 @@ def plan_cascade(
         kv_rows=batch.kv_rows - depths * page_rows,
     )
     places = torch.empty_like(order).scatter_(0, order, tiles * tile_requests + seats)
-    folding = Folding(places, depths, num_parts, tile_requests)
+    packing = Packing(places, depths, num_parts, tile_requests)
     attend_prefixes, attend_tails = plan(prefixes), plan(tails)
 
     def attend(q: torch.Tensor, cache: Cache, out: torch.Tensor, *scales: torch.Tensor) -> None:
-        folded = fold_queries(q, cache[0].shape[2], folding)
-        prefix_out = torch.empty_like(folded, dtype=out.dtype)
-        prefix_lse = attend_prefixes(folded, cache, prefix_out, *scales)
+        packed = pack_queries(q, cache[0].shape[2], packing)
+        prefix_out = torch.empty_like(packed, dtype=out.dtype)
+        prefix_lse = attend_prefixes(packed, cache, prefix_out, *scales)
         tail_lse = attend_tails(q, cache, out, *scales)
-        merge_prefix(out, tail_lse, prefix_out, prefix_lse, cache[0].shape[2], folding)
+        merge_prefix(out, tail_lse, prefix_out, prefix_lse, cache[0].shape[2], packing)
 
     return attend
 
@@ -100,7 +100,7 @@ class CascadeBackend(RowBackend):
 
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner)
-        self.num_processors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self.num_sms = torch.cuda.get_device_properties(self.device).multi_processor_count
         mode = switches.cascade_mode()
         shares_pages = not runner.server_args.disable_radix_cache
         self.may_cascade = mode != "off" and shares_pages and not self.deterministic
@@ -140,7 +140,7 @@ class CascadeBackend(RowBackend):
         queries = self.step_rows * self.num_heads // self.num_kv_heads  # a request's, for a KV head
         tile_requests = max(_TILE_QUERIES // queries, 1)
         tiles = -(-size // tile_requests) * -(-queries // _TILE_QUERIES)
-        num_parts = min(max(self.num_processors // (tiles * self.num_kv_heads), 1), _MAX_PARTS)
+        num_parts = min(max(self.num_sms // (tiles * self.num_kv_heads), 1), _MAX_PARTS)
         return plan_cascade(
             self.plan, batch, leaders, depths, self.page_rows, num_parts, tile_requests
         )

@@ -6,7 +6,7 @@ import importlib
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.config import ARCHITECTURE, is_scale_seq
+from sglang.srt.scale_seq.config import ARCHITECTURE
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -22,8 +22,6 @@ BACKENDS = {
 
 
 def create_backend(proceed: Callable[[], Any], runner: ModelRunner, name: str) -> Any:
-    if not is_scale_seq(runner.model_config.hf_config):
-        return proceed()
     # sglang turns a failed import of a model into a warning and loads another implementation.
     if (loaded := type(runner.model).__name__) != ARCHITECTURE:
         raise RuntimeError(f"{loaded} cannot serve a Hidden Decoding model")
@@ -32,4 +30,4 @@ def create_backend(proceed: Callable[[], Any], runner: ModelRunner, name: str) -
 
 
 def zeroes_padding(proceed: Callable[[], bool], graphs: PrefillCudaGraphRunner) -> bool:
-    return is_scale_seq(graphs.model_runner.model_config.hf_config) or proceed()
+    return graphs.model_runner.model_config.is_scale_seq or proceed()

@@ -10,14 +10,14 @@ import torch
 from sglang.srt.scale_seq.attention.base import Attend, Cache, RowBatch, Scales
 from sglang.srt.scale_seq.attention.cascade import CascadeBackend
 from sglang.srt.scale_seq.compat.attention import import_fa3
-from sglang.srt.scale_seq.kernels.launch import is_hopper_or_later
-from sglang.srt.scale_seq.kernels.paged_attention import WIDE, paged_attention
-from sglang.srt.scale_seq.kernels.step_attention import (
+from sglang.srt.scale_seq.kernels.decode_attention import (
     MAX_QUERIES,
     MAX_SEQUENCES,
-    Spread,
-    step_attention,
+    StreamK,
+    decode_attention,
 )
+from sglang.srt.scale_seq.kernels.paged_attention import WIDE, paged_attention
+from sglang.srt.scale_seq.kernels.pdl import is_hopper_or_later
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -41,13 +41,13 @@ class Fa3Backend(CascadeBackend):
         return batch.bind(paged_attention, tiling=WIDE, stride=self.num_streams)
 
     def plan(self, batch: RowBatch) -> Attend:
-        if not (spread := self._spread(batch)):
+        if not (stream_k := self._stream_k(batch)):
             return self._plan_fa3(batch)
         return functools.partial(
-            step_attention, page_table=batch.page_table, kv_rows=batch.kv_rows, spread=spread
+            decode_attention, page_table=batch.page_table, kv_rows=batch.kv_rows, stream_k=stream_k
         )
 
-    def _spread(self, batch: RowBatch) -> Spread | None:
+    def _stream_k(self, batch: RowBatch) -> StreamK | None:
         """For a small decode step, where FA3's start and its merge are much of its time."""
         fits = (
             self.takes_shortcuts
@@ -56,15 +56,15 @@ class Fa3Backend(CascadeBackend):
             and self.step_rows * self.num_heads <= MAX_QUERIES * self.num_kv_heads
             and self.kv_cache_dtype == self.dtype
             and self.page_rows % _STEP_KEYS == 0
-            and not (batch.window_rows or batch.folded_rows)
+            and not (batch.window_rows or batch.packed_rows)
         )
         if not fits:
             return None
-        processors = max(self.num_processors // self.num_kv_heads, 1)  # for each KV head
+        sms = max(self.num_sms // self.num_kv_heads, 1)  # for each KV head
         if len(batch.kv_rows) <= _FEW_REQUESTS:
-            return Spread(_STEP_KEYS, processors, num_stages=7)
-        # Shared pages come from L2, faster than one program a processor can use them.
-        return Spread(_STEP_KEYS, 2 * processors, num_stages=5)
+            return StreamK(_STEP_KEYS, sms, num_stages=7)
+        # Shared pages come from L2, faster than one program an SM can use them.
+        return StreamK(_STEP_KEYS, 2 * sms, num_stages=5)
 
     def _plan_fa3(self, batch: RowBatch) -> Attend:
         num_sequences, num_pages = batch.page_table.shape
@@ -72,16 +72,16 @@ class Fa3Backend(CascadeBackend):
             "cache_seqlens": batch.kv_rows,
             "cu_seqlens_q": batch.q_starts,
             # FA3 loads a page in one piece only if a sequence may have more than a tile of queries.
-            "max_seqlen_q": batch.max_q_rows * (2 if batch.folded_rows else 1),
+            "max_seqlen_q": batch.max_q_rows * (2 if batch.packed_rows else 1),
             "causal": True,
             "window_size": (batch.window_rows - 1, 0) if batch.window_rows else (-1, -1),
             # 0 lets FA3 split the keys. A cascade's prefixes come split already.
-            "num_splits": 1 if batch.folded_rows or self.deterministic else 0,
+            "num_splits": 1 if batch.packed_rows or self.deterministic else 0,
         }
         schedule = self.fa3.get_scheduler_metadata(
             batch_size=num_sequences,
             max_seqlen_k=num_pages * self.page_rows,  # what the kernel takes it to be
-            num_heads=self.num_heads * (batch.folded_rows or 1),
+            num_heads=self.num_heads * (batch.packed_rows or 1),
             num_heads_k=self.num_kv_heads,
             headdim=self.head_dim,
             qkv_dtype=self.kv_cache_dtype,

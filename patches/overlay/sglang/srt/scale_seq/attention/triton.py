@@ -26,15 +26,15 @@ class TritonBackend(CascadeBackend):
         self.may_widen = is_large and not self.deterministic
 
     def plan(self, batch: RowBatch) -> Attend:
-        group = self.num_heads // self.num_kv_heads * (batch.folded_rows or 1)
+        group = self.num_heads // self.num_kv_heads * (batch.packed_rows or 1)
         wide = self.may_widen and batch.max_q_rows * group > NARROW.queries
         tiling = WIDE if wide else NARROW
         attend = batch.bind(paged_attention, tiling=tiling)
-        if self.deterministic or batch.folded_rows:  # a cascade's prefixes come split already
+        if self.deterministic or batch.packed_rows:  # a cascade's prefixes come split already
             return attend
         tiles = -(-batch.max_q_rows * group // tiling.queries) * len(batch.kv_rows)
         # Programs a KV head that run at once. Narrow tiles get spares, for ragged batches.
-        width = max(self.num_processors * (1 if wide else 2) // self.num_kv_heads, 1)
+        width = max(self.num_sms * (1 if wide else 2) // self.num_kv_heads, 1)
         num_splits = min(_MAX_SPLITS, width * (2 if wide else 4) // tiles)
         if num_splits < 2:
             return attend

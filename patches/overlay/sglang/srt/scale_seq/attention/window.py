@@ -13,7 +13,7 @@ import torch
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.scale_seq.attention.base import RowBackend, RowBatch
-    from sglang.srt.scale_seq.checkpoint import Window
+    from sglang.srt.scale_seq.rules.checkpoint import Window
 
 
 class WindowLayers:

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class CascadeGraphRunner(DecodeCudaGraphRunner):
     def __init__(self, model_runner: ModelRunner, **options: Any) -> None:
-        # A batch without adapters then replays a graph without their products.
+        # A batch without adapters then replays a graph without their GEMMs.
         self.record_nolora_graph = bool(model_runner.server_args.enable_lora)
         super().__init__(model_runner, **options)
 

@@ -12,7 +12,6 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 _IS_LATER = within(">=1.0.1")
-IS_SUPPORTED = _IS_LATER or within("==0.5.17")
 NUM_SLOTS = "max_device_loras" if _IS_LATER else "max_loras_per_batch"
 EVICTION_POLICY = "device_lora_eviction_policy" if _IS_LATER else "lora_eviction_policy"
 UNPICKLE = "deserialize_own_rank" if _IS_LATER else "_deserialize_own_rank"

@@ -1,1 +1,6 @@
-"""Triton kernels. Every offset into the KV pool or an embedding table is 64 bits wide."""
+"""Triton kernels, each tested against plain torch.
+
+A decode step of one request is n rows, so launches and reading the weights are most of its time.
+
+Drop when: sglang has kernels that store n rows a slot, and `make bench` shows them to be as fast.
+"""

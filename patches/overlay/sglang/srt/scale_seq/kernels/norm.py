@@ -1,6 +1,6 @@
 """RMS norm, and rounding to FP8.
 
-The product after them may start early, and fetch its first weights meanwhile.
+The GEMM after them may start early, and fetch its first weights meanwhile.
 """
 
 import torch
@@ -8,8 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda as tl_cuda
 
-from sglang.srt.scale_seq.kernels.launch import early_launch
 from sglang.srt.scale_seq.kernels.operands import Matrix
+from sglang.srt.scale_seq.kernels.pdl import pdl_options
 
 _FP8_MAX = tl.constexpr(448.0)
 
@@ -23,15 +23,15 @@ def _norm(
     EPS: tl.constexpr,
     SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
-    if EARLY:
+    if PDL:
         tl_cuda.gdc_launch_dependents()
     feature = tl.arange(0, BLOCK)
     inside, place = feature < SIZE, tl.program_id(0).to(tl.int64) * SIZE + feature
     if weight is not None:
         gain = tl.load(weight + feature, inside, other=0.0)
-    if EARLY:
+    if PDL:
         tl_cuda.gdc_wait()
     row = tl.load(inputs + place, inside, other=0.0).to(tl.float32)
     if weight is not None:
@@ -58,6 +58,6 @@ def rows_to_fp8(
 
 def _launch(inputs: torch.Tensor, weight: torch.Tensor | None, eps: float, out: Matrix) -> Matrix:
     num_rows, size = inputs.shape
-    block, options = triton.next_power_of_2(size), early_launch(inputs.device)
+    block, options = triton.next_power_of_2(size), pdl_options(inputs.device)
     _norm[(num_rows,)](inputs, weight, *out, eps, size, block, num_warps=8, **options)
     return out

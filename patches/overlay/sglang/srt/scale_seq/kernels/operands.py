@@ -1,4 +1,4 @@
-"""What the matrix products take: plain values, or FP8 values with a scale for each row."""
+"""What the GEMMs take: plain values, or FP8 values with a scale for each row."""
 
 from __future__ import annotations
 
@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import torch
 
-# What a product does with `inputs @ weight.T`. If gated, the weight is gate above up, and the
+# What a GEMM does with `inputs @ weight.T`. If gated, the weight is gate above up, and the
 # result is silu(gate) * up.
-Ending = Literal["stored", "gated", "added"]
+Epilogue = Literal["stored", "gated", "added"]
 
 
 class Matrix(NamedTuple):

@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sglang.srt.scale_seq.kernels.launch import await_inputs, early_launch
+from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 
 LN_2 = tl.constexpr(math.log(2))
 
@@ -98,12 +98,12 @@ def _attend(
     WINDOW: tl.constexpr,  # 0 for none
     BLOCK_QUERIES: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, sequence, split = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest start first
-    await_inputs(EARLY)
+    await_inputs(PDL)
     q_start = tl.load(q_starts + sequence)
     num_queries = tl.load(q_starts + sequence + 1) - q_start
     if tile * BLOCK_QUERIES >= num_queries // STRIDE * GROUP:
@@ -200,11 +200,11 @@ def _merge_splits(
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     row, head, num_rows = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
     split, feature = tl.arange(0, BLOCK_SPLITS).to(tl.int64), tl.arange(0, HEAD_DIM)
-    await_inputs(EARLY)
+    await_inputs(PDL)
     logs = tl.load(
         part_lse + (split * HEADS + head) * num_rows + row, split < num_splits, other=-float("inf")
     )
@@ -242,7 +242,7 @@ def paged_attention(
     if split_rows is not None:
         parts, part_lse = lse.new_empty(num_splits, *q.shape), lse.new_empty(num_splits, *lse.shape)
     num_tiles = triton.cdiv(max_q_rows // stride * num_heads // num_kv_heads, tiling.queries)
-    sizes = {"HEADS": num_heads, "HEAD_DIM": head_dim, **early_launch(q.device)}
+    sizes = {"HEADS": num_heads, "HEAD_DIM": head_dim, **pdl_options(q.device)}
     _attend[num_tiles * num_kv_heads, len(kv_rows), num_splits](
         q,
         *cache,

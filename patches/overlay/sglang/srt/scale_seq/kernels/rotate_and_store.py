@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from sglang.srt.scale_seq.kernels.launch import await_inputs, early_launch
+from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 
 _HEADS_PER_PROGRAM = 16
 
@@ -26,7 +26,7 @@ def _rotate_and_store(
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    PDL: tl.constexpr,
 ) -> None:
     HALF: tl.constexpr = HEAD_DIM // 2
     row = tl.program_id(0).to(tl.int64)
@@ -38,7 +38,7 @@ def _rotate_and_store(
     is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
     low_weight = tl.where(is_q, tl.load(q_weight + pair), tl.load(k_weight + pair))
     high_weight = tl.where(is_q, tl.load(q_weight + HALF + pair), tl.load(k_weight + HALF + pair))
-    await_inputs(EARLY)
+    await_inputs(PDL)
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + pair
     low = tl.load(source, exists, other=0.0).to(tl.float32)
@@ -97,6 +97,6 @@ def rotate_and_store(
         KV_HEADS=num_kv_heads,
         HEAD_DIM=head_dim,
         BLOCK=_HEADS_PER_PROGRAM,
-        **early_launch(qkv.device),
+        **pdl_options(qkv.device),
     )
     return q

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -10,9 +9,11 @@ import torch
 
 from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.attention.choice import BACKENDS
+from sglang.srt.scale_seq.disaggregation import flags as disaggregation
 from sglang.srt.scale_seq.errors import Refused
-from sglang.srt.scale_seq.launch import cards, disaggregation
-from sglang.srt.scale_seq.launch.flags import accepted, inert, refused
+from sglang.srt.scale_seq.launch.facts import card_of, launch_of
+from sglang.srt.scale_seq.rules import cards, features
+from sglang.srt.scale_seq.rules.flags import accepted, inert, refused
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
@@ -56,7 +57,7 @@ def check_classed(given: Iterable[str]) -> None:
         )
 
 
-def check_flags(args: ServerArgs) -> None:
+def check_flags(args: ServerArgs, model_config: ModelConfig) -> None:
     """Refuse what was asked for. This runs before sglang resolves the flags, and again after."""
     if torch.version.hip and args.device != "cpu":
         raise Refused("ROCm is not supported; use an NVIDIA GPU, or --device cpu.")
@@ -70,23 +71,22 @@ def check_flags(args: ServerArgs) -> None:
             choices = ", ".join(str(choice) for choice in allowed if choice is not None)
             way_out = f"leave it out or use {choices}" if choices else "launch without it"
             raise Refused(f"{_flag(field)} {value} is not supported; {way_out}.")
-    for field, value in refused.GPU_ONLY.items():
-        if args.device == "cpu" and getattr(args, field) != value:
-            raise Refused(f"{_flag(field)} is not supported on cpu; launch without it.")
+    for refusal in features.refusals(launch_of(args, model_config)):
+        raise Refused(refusal)
     for name in _OFF_IN_ENVIRONMENT.split():
-        if os.environ.get(name, "").lower() in ("1", "true", "yes", "y"):
+        if switches.is_true(name):
             raise Refused(f"{name} is not supported; unset it.")
     if args.page_size is not None and (args.page_size < 1 or args.page_size & (args.page_size - 1)):
         raise Refused(f"--page-size {args.page_size} is not supported; use a power of two.")
     switches.tables_on_host()
     switches.cascade_mode()
-    switches.takes_turns()
+    switches.interleaves()
     disaggregation.check_flags(args)
 
 
 def check_resolved(args: ServerArgs, model_config: ModelConfig) -> None:
     """Refuse what the flags came to."""
-    check_flags(args)
+    check_flags(args, model_config)
     if args.chunked_prefill_size <= 0 or args.chunked_prefill_size % args.page_size:
         raise Refused(
             f"--chunked-prefill-size {args.chunked_prefill_size} is not a whole number of pages; "
@@ -97,8 +97,9 @@ def check_resolved(args: ServerArgs, model_config: ModelConfig) -> None:
     if model_config.dtype != getattr(torch, dtype):
         raise Refused(f"--dtype {args.dtype} is not supported on {args.device}; use {dtype}.")
     _check_attention(args, on_cpu)
-    if not on_cpu:
-        cards.check(args)
+    if card := card_of(args):
+        if refusal := card.refusal(args.kv_cache_dtype, args.attention_backend):
+            raise Refused(refusal)
         _check_gpu(args, model_config)
 
 
@@ -113,22 +114,12 @@ def _check_attention(args: ServerArgs, on_cpu: bool) -> None:
     for field in _PHASE_BACKENDS:
         if getattr(args, field) not in (None, backend):
             raise Refused(f"{_flag(field)} is not supported; use --attention-backend for both.")
-    if backend == "flashinfer" and args.kv_cache_dtype.startswith("fp8"):
-        raise Refused(
-            f"--kv-cache-dtype {args.kv_cache_dtype} is not supported on flashinfer; "
-            "use --attention-backend fa3 or triton."
-        )
-    if args.enable_deterministic_inference and backend not in ("fa3", "triton"):
-        raise Refused(
-            f"--enable-deterministic-inference is not supported on {backend}; "
-            "use a GPU with --attention-backend fa3 or triton."
-        )
 
 
 def _check_gpu(args: ServerArgs, model_config: ModelConfig) -> None:
     head_dim, backend = model_config.head_dim, args.attention_backend
-    if head_dim != 128 and (head_dim, backend) != (64, "triton"):
-        way_out = "--attention-backend triton" if head_dim == 64 else "--device cpu"
+    if backend not in (usable := cards.HEAD_SIZES.get(head_dim, ())):
+        way_out = f"--attention-backend {usable[0]}" if usable else "--device cpu"
         raise Refused(f"head_dim {head_dim} is not supported on {backend}; use {way_out}.")
     slot_heads = model_config.rows_per_token * model_config.get_num_kv_heads(args.tp_size)
     slot_bytes = slot_heads * head_dim * (1 if args.kv_cache_dtype.startswith("fp8") else 2)

@@ -2,47 +2,51 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+import logging
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat import args as compat_args
-from sglang.srt.scale_seq.config import is_scale_seq
-from sglang.srt.scale_seq.launch import budgets, cards, disaggregation, refusals, rollout
+from sglang.srt.scale_seq.config import stopping_the_start
+from sglang.srt.scale_seq.disaggregation import flags as disaggregation
+from sglang.srt.scale_seq.launch import budgets, refusals
+from sglang.srt.scale_seq.launch.facts import card_of, launch_of
 from sglang.srt.scale_seq.lora import flags as lora
 from sglang.srt.scale_seq.model import files
-from sglang.srt.scale_seq.quantised import flags as quantised
+from sglang.srt.scale_seq.rules import checkpoint, features
 from sglang.srt.scale_seq.speculation import flags as speculation
-from sglang.srt.scale_seq.storage import flags as storage
-from sglang.srt.scale_seq.windows import flags as windows
+from sglang.srt.scale_seq.switches import is_true
 
 if TYPE_CHECKING:
+    from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
+
+logger = logging.getLogger(__name__)
 
 
 def prepare(server_args: ServerArgs) -> None:
     """Before sglang fills in its own defaults."""
-    args = compat_args.view(server_args)
-    model_config = compat_args.model_config(server_args)
-    if is_scale_seq(model_config.hf_config):
-        given = compat_args.given_fields(server_args)
-        refusals.check_classed(given)
-        refusals.check_flags(args)
-        quantised.check_flags(args, model_config)
-        rollout.check_flags(args, model_config)
-        storage.check_flags(args)
-        files.check_before_start(args, model_config)
-        memory_mb = compat_args.get_device_memory_capacity(args.device)
-        changes = budgets.settings(args, model_config, memory_mb) | rollout.settings(args)
-        changes |= quantised.settings(args, model_config, cards.runs_e4m3(args))
-        changes |= speculation.settings(args, given, model_config)
+    args, model_config = compat_args.view(server_args), compat_args.model_config(server_args)
+    if not model_config.is_scale_seq:
+        return
+    given = compat_args.given_fields(server_args)
+    refusals.check_classed(given)
+    with stopping_the_start():
+        checkpoint.check_launch(model_config.hf_config, args.quantization)
+    refusals.check_flags(args, model_config)
+    files.check_before_start(args, model_config)
+    if features.LORA.is_on(launch_of(args, model_config)):
         lora.check_before_start(args, model_config)
-        changes |= windows.settings(args, model_config)
-        compat_args.change(server_args, changes | disaggregation.settings(args))
+    memory_mb = compat_args.get_device_memory_capacity(args.device)
+    changes = budgets.settings(args, model_config.rows_per_token, memory_mb)
+    changes |= _attention(args, model_config) | _pools(args, model_config) | _graphs(args)
+    changes |= speculation.settings(args, given, model_config) | disaggregation.settings(args)
+    compat_args.change(server_args, changes)
 
 
 def activation_rows(server_args: ServerArgs, num_tokens: int) -> int:
     """The size of the activation reserve, for which sglang would take `num_tokens`."""
     model_config = compat_args.model_config(server_args)
-    if not is_scale_seq(model_config.hf_config):
+    if not model_config.is_scale_seq:
         return num_tokens
     return budgets.activation_rows(compat_args.view(server_args), model_config.rows_per_token)
 
@@ -50,7 +54,36 @@ def activation_rows(server_args: ServerArgs, num_tokens: int) -> int:
 def confirm(server_args: ServerArgs) -> None:
     """After sglang has resolved every flag."""
     model_config = compat_args.model_config(server_args)
-    if is_scale_seq(model_config.hf_config):
+    if model_config.is_scale_seq:
         refusals.check_resolved(compat_args.view(server_args), model_config)
-        speculation.check_company(compat_args.view(server_args))
-        windows.check_backend(compat_args.view(server_args), model_config)
+
+
+def _attention(args: ServerArgs, model_config: ModelConfig) -> dict[str, Any]:
+    if args.attention_backend or args.prefill_attention_backend:
+        return {}
+    card = card_of(args)
+    backend = card.default_backend(model_config.head_dim) if card else "torch_native"
+    return {"attention_backend": backend}
+
+
+def _pools(args: ServerArgs, model_config: ModelConfig) -> dict[str, Any]:
+    launch, changes = launch_of(args, model_config), dict[str, Any]()
+    obstacle = next(features.WINDOW_POOL.obstacles(launch), None)
+    if model_config.is_hybrid_swa and obstacle:
+        logger.warning("Hidden Decoding: %s %s", features.WINDOW_POOL.name, obstacle)
+        changes["disable_hybrid_swa_memory"] = True
+    quantisation = checkpoint.quantisation_of(model_config.hf_config)
+    if quantisation and quantisation.has_kv_scales and args.kv_cache_dtype == "auto":
+        if checkpoint.uses_kv_scales(launch, card_of(args)):
+            changes["kv_cache_dtype"] = "fp8_e4m3"
+        else:
+            logger.warning("Hidden Decoding: %s.", checkpoint.UNUSED_KV_SCALES)
+    return changes
+
+
+def _graphs(args: ServerArgs) -> dict[str, Any]:
+    """0.5.17 stops at a prefill graph that may be released, and slime always asks for that."""
+    if not (args.enable_memory_saver and is_true("SGLANG_MEMORY_SAVER_CUDA_GRAPH")):
+        return {}
+    logger.warning("Hidden Decoding: no prefill graphs, as SGLANG_MEMORY_SAVER_CUDA_GRAPH is set.")
+    return {"cuda_graph_backend_prefill": "disabled"}

@@ -11,9 +11,10 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint, read_config_file
 from sglang.srt.scale_seq.lora.layout import FUSED, Layout
 from sglang.srt.scale_seq.lora.settings import CONFIG_FILE, MERGE, Settings
+from sglang.srt.scale_seq.rules import hub
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint, read_config_file
 
 _SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+\.lora_[AB])(?:\.default)?\.weight")
@@ -62,8 +63,7 @@ def _download(repository: str) -> Path:
         return Path(snapshot_download(repository, allow_patterns="adapter_*"))
     except Exception as error:
         raise BadCheckpoint(
-            f"{repository} is neither a folder nor within reach on the Hub "
-            f"({type(error).__name__}); name the folder that PEFT saved"
+            f"{repository} is no folder, and the Hub did not give it: {hub.failure(error)}"
         ) from None
 
 

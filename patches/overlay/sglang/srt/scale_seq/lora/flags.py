@@ -8,12 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.compat import lora as compat
-from sglang.srt.scale_seq.compat.release import RELEASE
 from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, is_local, read
 from sglang.srt.scale_seq.lora.layout import Layout, fused_named
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
@@ -22,15 +21,6 @@ if TYPE_CHECKING:
 
 def check_before_start(args: ServerArgs, model_config: ModelConfig) -> None:
     """Spares a bad adapter the start of the workers. One on the Hub is left to them."""
-    if not (args.enable_lora or (args.enable_lora is None and args.lora_paths)):
-        return
-    flag = "--lora-paths" if args.lora_paths else "--enable-lora"
-    if not compat.IS_SUPPORTED:
-        raise Refused(
-            f"{flag} is not supported on sglang {RELEASE}; use 0.5.17 or 1.0.1, or merge the "
-            "adapter into the checkpoint."
-        )
-    _check_company(args, flag)
     _check_room(args)
     given = _given_adapters(args.lora_paths)
     names = [name for name, _, _ in given]
@@ -66,18 +56,6 @@ def check_pinned(num_pinned: int, num_slots: int) -> None:
 
 def _targets(args: Any) -> set[str] | None:
     return fused_named(set(args.lora_target_modules)) if args.lora_target_modules else None
-
-
-def _check_company(args: ServerArgs, flag: str) -> None:
-    in_use = {
-        "--pp-size": args.pp_size > 1,
-        "--dp-size": args.dp_size > 1,
-        "--tokenizer-worker-num": args.tokenizer_worker_num > 1,  # each has its own registry
-        "--disaggregation-mode": args.disaggregation_mode != "null",
-        "--enable-lora-overlap-loading": args.enable_lora_overlap_loading,
-    }
-    if other := next((name for name, is_used in in_use.items() if is_used), None):
-        raise Refused(f"{flag} is not supported with {other}; launch without one of the two.")
 
 
 def _check_room(args: ServerArgs) -> None:

@@ -10,14 +10,13 @@ from sglang.srt.lora.eviction_policy import get_eviction_policy
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant
 from sglang.srt.runtime_context import get_lora, get_parallel
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.compat import lora as compat
-from sglang.srt.scale_seq.config import is_scale_seq
 from sglang.srt.scale_seq.lora import flags
 from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, read
 from sglang.srt.scale_seq.lora.layout import Layout
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
 from sglang.srt.scale_seq.lora.projections import AdaptedProjections
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:
     from sglang.srt.lora.lora_registry import LoRARef
@@ -139,10 +138,8 @@ class Manager(compat.GraphSupport):
 
 
 def create(proceed: Callable[[], None], runner: ModelRunner) -> None:
-    if not is_scale_seq(runner.model_config.hf_config):
-        return proceed()
     runner.lora_manager = Manager(runner)
 
 
 def records_plain_graphs(proceed: Callable[[], bool], runner: ModelRunner) -> bool:
-    return isinstance(runner.lora_manager, Manager) or proceed()
+    return True

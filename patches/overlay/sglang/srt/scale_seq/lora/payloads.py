@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.compat import lora as compat
 from sglang.srt.scale_seq.lora.adapter import Adapter, assemble
-from sglang.srt.scale_seq.lora.manager import Manager
 from sglang.srt.scale_seq.lora.settings import Settings
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
 
 if TYPE_CHECKING:
@@ -26,8 +25,6 @@ def load(
     request: LoadLoRAAdapterFromTensorsReqInput,
 ) -> LoRAUpdateOutput:
     manager = worker.model_runner.lora_manager
-    if not isinstance(manager, Manager):
-        return proceed()
 
     def build() -> Adapter:
         tensors = getattr(worker, compat.UNPICKLE)(request.serialized_named_tensors).open()

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 import torch
 
-from sglang.srt.scale_seq.kernels.low_rank import RANK_STEP, Bank
+from sglang.srt.scale_seq.kernels.lora import RANK_STEP, LoraSlots
 from sglang.srt.scale_seq.lora.adapter import Adapter
 from sglang.srt.scale_seq.lora.layout import Layout
 
@@ -28,7 +28,7 @@ class Pool:
     ) -> None:
         self.layout, self.targets, self.max_rank = layout, set(targets), max_rank
         self.max_loras_per_batch = self.max_device_loras = num_slots  # for sglang's metrics
-        self.in_use = False  # whether the pass that comes next needs the adapters' products
+        self.in_use = False  # whether the pass that comes next needs the adapters' GEMMs
         self._routed: list[int] = []
         rank, size = -(-max_rank // RANK_STEP) * RANK_STEP, (layout.num_layers, num_slots)
         self._a, self._b, self._ranks = {}, {}, {}
@@ -44,8 +44,10 @@ class Pool:
     def nbytes(self) -> int:
         return sum(tensor.nbytes for tensor in (*self._a.values(), *self._b.values()))
 
-    def bank(self, fused: str, layer: int, rows_per_token: int, batch_invariant: bool) -> Bank:
-        return Bank(
+    def slots(
+        self, fused: str, layer: int, rows_per_token: int, batch_invariant: bool
+    ) -> LoraSlots:
+        return LoraSlots(
             self._a[fused][layer],
             self._b[fused][layer],
             self._ranks[fused],

@@ -9,7 +9,6 @@ from contextlib import ExitStack, aclosing
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.lora.lora_registry import LoRARef, LoRARegistry
-from sglang.srt.scale_seq.config import is_scale_seq
 
 if TYPE_CHECKING:
     from fastapi import Request
@@ -58,12 +57,15 @@ class Registry(LoRARegistry):
 
 
 def use_registry(manager: TokenizerManager) -> None:
-    if manager.enable_lora and is_scale_seq(manager.model_config.hf_config):
+    if manager.enable_lora:
         manager.lora_registry = Registry(list(manager.lora_registry.get_all_adapters().values()))
 
 
-def settle_names(manager: TokenizerManager, request: Any) -> None:
+def settle_names(manager: TokenizerManager, request: Any, http: Request | None) -> None:
     """An empty name means the base model."""
+    body = getattr(http, "_json", None)  # where Starlette keeps what the route has parsed
+    if manager.enable_lora and not any(_listed(request.lora_path)) and isinstance(body, dict):
+        request.lora_path = _named_in(body, manager, getattr(http, "scope", {}).get("path", ""))
     names = [name or None for name in _listed(request.lora_path)]
     if not all(isinstance(name, str | None) for name in names):
         raise ValueError("lora_path must be an adapter's name, or in a batch a list of them.")
@@ -75,21 +77,9 @@ def settle_names(manager: TokenizerManager, request: Any) -> None:
         request.lora_path = names
 
 
-def hold_adapters(
-    proceed: Callable[[], Answers], manager: TokenizerManager, request: Any, http: Request | None
+async def holding(
+    proceed: Callable[[], Answers], manager: TokenizerManager, request: Any
 ) -> Answers:
-    if not isinstance(manager.lora_registry, Registry):
-        return proceed()
-    return _holding(proceed, manager, request, http)
-
-
-async def _holding(
-    proceed: Callable[[], Answers], manager: TokenizerManager, request: Any, http: Request | None
-) -> Answers:
-    body = getattr(http, "_json", None)  # where Starlette keeps what the route has parsed
-    if request.lora_path is None and isinstance(body, dict):
-        request.lora_path = _named_in(body, manager, getattr(http, "scope", {}).get("path", ""))
-        settle_names(manager, request)
     _close_extra_key(request)
     with ExitStack() as held:
         held.callback(lambda: manager.lora_registry.let_go(request.lora_id))

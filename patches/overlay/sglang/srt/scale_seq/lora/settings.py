@@ -7,8 +7,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sglang.srt.scale_seq.checkpoint import BadCheckpoint
-from sglang.srt.scale_seq.checkpoint.values import (
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
+from sglang.srt.scale_seq.rules.checkpoint.values import (
     FLAG,
     INTEGER,
     NUMBER,

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING
 import torch
 from safetensors import safe_open
 
-from sglang.srt.scale_seq import checkpoint
 from sglang.srt.scale_seq.config import is_scale_seq, stopping_the_start
+from sglang.srt.scale_seq.rules import checkpoint
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig

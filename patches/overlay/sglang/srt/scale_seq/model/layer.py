@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -26,6 +28,10 @@ if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
 
+def _options(quant_configs: Callable[[str], Any], bias: bool, prefix: str) -> dict[str, Any]:
+    return {"bias": bias, "quant_config": quant_configs(prefix), "prefix": prefix}
+
+
 class RowAttention(nn.Module):
     """From the QKV projection's output to the input of `o_proj`. It also holds both of those."""
 
@@ -33,25 +39,23 @@ class RowAttention(nn.Module):
         self,
         config: PretrainedConfig,
         layer_id: int,
-        quant_config: QuantizationConfig | None,
+        quant_configs: Callable[[str], QuantizationConfig | None],
         prefix: str,
     ) -> None:
         super().__init__()
         self.num_streams, self.head_dim = num_streams(config), config.head_dim
-        options = {"bias": config.attention_bias, "quant_config": quant_config}
+        options = partial(_options, quant_configs, config.attention_bias)
         self.qkv_proj = QKVParallelLinear(
             config.hidden_size,
             self.head_dim,
             config.num_attention_heads,
             config.num_key_value_heads,
-            prefix=f"{prefix}.qkv_proj",
-            **options,
+            **options(f"{prefix}.qkv_proj"),
         )
         self.o_proj = RowParallelLinear(
             config.num_attention_heads * self.head_dim,
             config.hidden_size,
-            prefix=f"{prefix}.o_proj",
-            **options,
+            **options(f"{prefix}.o_proj"),
         )
         self.q_norm = RMSNorm(self.head_dim, eps=config.rms_norm_eps)
         self.k_norm = RMSNorm(self.head_dim, eps=config.rms_norm_eps)
@@ -111,23 +115,21 @@ class RowLayer(nn.Module):
         self,
         config: PretrainedConfig,
         layer_id: int,
-        quant_config: QuantizationConfig | None,
+        quant_configs: Callable[[str], QuantizationConfig | None],
         prefix: str,
     ) -> None:
         super().__init__()
         hidden_size, mlp_size = config.hidden_size, config.intermediate_size
         self.is_last = layer_id == config.num_hidden_layers - 1
         self.input_layernorm = RMSNorm(hidden_size, eps=config.rms_norm_eps)
-        self.self_attn = RowAttention(config, layer_id, quant_config, f"{prefix}.self_attn")
+        self.self_attn = RowAttention(config, layer_id, quant_configs, f"{prefix}.self_attn")
         self.self_attn.attn.is_last = self.is_last
         self.post_attention_layernorm = RMSNorm(hidden_size, eps=config.rms_norm_eps)
-        options = {"bias": False, "quant_config": quant_config}
+        options = partial(_options, quant_configs, False)
         gate_up_proj = MergedColumnParallelLinear(
-            hidden_size, [mlp_size, mlp_size], prefix=f"{prefix}.mlp.gate_up_proj", **options
+            hidden_size, [mlp_size, mlp_size], **options(f"{prefix}.mlp.gate_up_proj")
         )
-        down_proj = RowParallelLinear(
-            mlp_size, hidden_size, prefix=f"{prefix}.mlp.down_proj", **options
-        )
+        down_proj = RowParallelLinear(mlp_size, hidden_size, **options(f"{prefix}.mlp.down_proj"))
         self.mlp = nn.ModuleDict({"gate_up_proj": gate_up_proj, "down_proj": down_proj})
         self.project = Projections()
 

@@ -1,4 +1,4 @@
-"""A layer's matrix products, each with the elementwise work before and after it."""
+"""A layer's GEMMs, each with the elementwise work before and after it."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec, get_parallel
+from sglang.srt.scale_seq.kernels.gemm import multiply
 from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
 from sglang.srt.scale_seq.kernels.operands import Matrix
-from sglang.srt.scale_seq.kernels.products import multiply
 
 
 class Projections(nn.Module):

@@ -8,6 +8,7 @@ from transformers import PretrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sglang.srt.scale_seq.config import num_streams
+from sglang.srt.scale_seq.rules.checkpoint import position_scale
 
 
 class RowRotations(nn.Module):
@@ -29,8 +30,9 @@ class RowRotations(nn.Module):
                 frequencies, magnitude = 1.0 / rope["rope_theta"] ** exponents, 1.0
             else:
                 frequencies, magnitude = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
+            frequencies = frequencies.float() / getattr(config, position_scale.FIELD, 1)
         for name, tensor in (
-            ("frequencies", frequencies.float()),
+            ("frequencies", frequencies),
             ("magnitude", torch.tensor(magnitude, dtype=torch.float32)),
             ("streams", torch.arange(num_streams(config))),
         ):

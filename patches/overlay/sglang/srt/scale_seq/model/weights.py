@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from sglang.srt.model_loader.weight_utils import default_weight_loader
-from sglang.srt.scale_seq import checkpoint
-from sglang.srt.scale_seq.errors import BadWeights
 from sglang.srt.scale_seq.model.files import TORCH
-from sglang.srt.scale_seq.quantised.loading import as_parameters
+from sglang.srt.scale_seq.model.quantised.loading import as_parameters
+from sglang.srt.scale_seq.rules import checkpoint
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 Model: TypeAlias = Any  # Qwen3ScaleSeqForCausalLM, which imports this module
 
@@ -71,14 +71,14 @@ def parameter_name(name: str) -> str:
 
 def check_updatable(model: Model) -> None:
     if model.quant_config is not None:  # its weights were rescaled and transposed after loading
-        raise BadWeights(
+        raise BadCheckpoint(
             "a server with a quantised checkpoint or --quantization takes no updates; restart it "
             "on the new checkpoint, or launch on plain weights without the flag"
         )
 
 
 def check_update(model: Model, weights: Sequence[tuple[str, torch.Tensor]]) -> None:
-    """Raise `BadWeights` unless every tensor fits. Trainers send buckets, so any may be absent."""
+    """Raise `BadCheckpoint` unless every tensor fits. Any may be absent, as in a bucket."""
     check_updatable(model)
     shapes = checkpoint.tensor_shapes(model.config)
     for name, tensor in weights:
@@ -86,9 +86,9 @@ def check_update(model: Model, weights: Sequence[tuple[str, torch.Tensor]]) -> N
             continue
         checkpoint.check_tensor(shapes, name, tensor.shape)
         if tensor.dtype not in (torch.float32, torch.float16, torch.bfloat16):
-            raise BadWeights(f"{name} is {tensor.dtype}; send float32, float16 or bfloat16")
+            raise BadCheckpoint(f"{name} is {tensor.dtype}; send float32, float16 or bfloat16")
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
-            raise BadWeights(f"{name} is sharded or sparse; send the whole, dense tensor")
+            raise BadCheckpoint(f"{name} is sharded or sparse; send the whole, dense tensor")
     checkpoint.check_tie(model.config, dict(weights), TORCH)
 
 

@@ -6,7 +6,6 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq import switches
-from sglang.srt.scale_seq.compat.releases import within
 from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 
@@ -14,12 +13,7 @@ if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
 
-# What runs on each device. Any other pair is refused.
-ALGORITHMS = {
-    "cpu": ("NGRAM", "STANDALONE", "EAGLE3"),
-    "cuda": ("NGRAM", "STANDALONE", "EAGLE3"),
-}
-_RELEASES = ("==0.5.17", ">=1.0.1")
+ALGORITHMS = ("NGRAM", "STANDALONE", "EAGLE3")
 _DEFAULT_TOKENS = 4
 _MAX_CHAIN_ROWS = 2048
 _BREADTHS = ("speculative_ngram_min_bfs_breadth", "speculative_ngram_max_bfs_breadth")
@@ -28,19 +22,7 @@ _READ = """
 speculative_algorithm speculative_num_steps speculative_num_draft_tokens
 speculative_draft_model_path speculative_draft_model_revision speculative_draft_load_format
 """
-# Fields, with the values under which speculation is tested.
-_NEEDED: dict[str, tuple[object, ...]] = {
-    "attention_backend": (None, "fa3", "triton", "torch_native"),
-    "disaggregation_mode": ("null",),
-    "dp_size": (1,),
-    "pp_size": (1,),
-    "speculative_draft_load_format": (None, "auto", "safetensors", "dummy"),
-}
-_OFF = """
-enable_custom_logit_processor enable_deterministic_inference enable_hierarchical_cache enable_lora
-enable_memory_saver enable_mixed_chunk enable_multi_layer_eagle enable_return_hidden_states
-enable_streaming_session enable_watermark is_embedding lora_paths return_hidden_states_mode
-"""
+_DRAFT_FORMATS = (None, "auto", "safetensors", "dummy")
 
 
 def settings(args: ServerArgs, given: Iterable[str], target: ModelConfig) -> dict[str, Any]:
@@ -48,9 +30,12 @@ def settings(args: ServerArgs, given: Iterable[str], target: ModelConfig) -> dic
     if not args.speculative_algorithm:
         return {}
     algorithm = args.speculative_algorithm.upper()
-    _check_algorithm(algorithm, args.device)
+    if algorithm not in ALGORITHMS:
+        raise Refused(
+            f"--speculative-algorithm {algorithm} is not supported; leave it out or use "
+            f"{', '.join(ALGORITHMS)}."
+        )
     _check_own_flags(args, given)
-    check_company(args)
     switches.always_speculates()
     steps, tokens = args.speculative_num_steps, args.speculative_num_draft_tokens
     if steps is not None and (tokens is None or algorithm != "NGRAM"):  # as sglang ranks the two
@@ -73,37 +58,8 @@ def settings(args: ServerArgs, given: Iterable[str], target: ModelConfig) -> dic
     }
 
 
-def check_company(args: ServerArgs) -> None:
-    """Refuse the other features that no test runs together with speculation."""
-    if not args.speculative_algorithm:
-        return
-    found = [_flag(field) for field in _OFF.split() if getattr(args, field, None)]
-    found += [
-        f"{_flag(field)} {getattr(args, field)}"
-        for field, allowed in _NEEDED.items()
-        if getattr(args, field) not in allowed
-    ]
-    if found:
-        raise Refused(
-            f"{found[0]} is not supported with --speculative-algorithm; launch without one of them."
-        )
-
-
 def _flag(field: str) -> str:
     return "--" + field.replace("_", "-")
-
-
-def _check_algorithm(algorithm: str, device: str) -> None:
-    if not any(map(within, _RELEASES)):
-        raise Refused(
-            "--speculative-algorithm is not supported on this release of sglang; "
-            "use 0.5.17 or 1.0.1, or launch without it."
-        )
-    if algorithm not in ALGORITHMS[device]:
-        raise Refused(
-            f"--speculative-algorithm {algorithm} is not supported on {device}; "
-            f"leave it out or use {', '.join(ALGORITHMS[device])}."
-        )
 
 
 def _check_own_flags(args: ServerArgs, given: Iterable[str]) -> None:
@@ -117,5 +73,9 @@ def _check_own_flags(args: ServerArgs, given: Iterable[str]) -> None:
                 )
         elif field == "speculative_draft_model_quantization" and value == args.quantization:
             continue  # sglang's default; the draft stays unquantized
-        elif field.startswith("speculative_") and field not in _READ.split():
+        elif field == "speculative_draft_load_format" and value not in _DRAFT_FORMATS:
+            raise Refused(f"{_flag(field)} {value} is not supported; save it as safetensors.")
+        elif field == "enable_multi_layer_eagle" or (
+            field.startswith("speculative_") and field not in _READ.split()
+        ):
             raise Refused(f"{_flag(field)} is not supported; launch without it.")

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat import args as compat_args
-from sglang.srt.scale_seq.config import is_scale_seq
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 def _speculates(owner: Any) -> bool:
     has_algorithm = bool(owner.server_args.speculative_algorithm)
-    return has_algorithm and is_scale_seq(owner.model_config.hf_config)
+    return has_algorithm and owner.model_config.is_scale_seq
 
 
 def hide_draft(owner: Scheduler | ModelRunner) -> None:
@@ -78,7 +77,7 @@ def skip_graphs(proceed: Callable[[], Any], runner: ModelRunner) -> Any:
 
 
 def keep_overlap(proceed: Callable[[], None], server_args: ServerArgs) -> None:
-    if not is_scale_seq(compat_args.model_config(server_args).hf_config):
+    if not compat_args.model_config(server_args).is_scale_seq:
         proceed()
 
 
@@ -100,11 +99,3 @@ def finish_at_first_stop(proceed: Callable[..., None], req: Any, num_new: int) -
         proceed(new_accepted_len=1)
         if req.finished() and req.finished_len is None:
             req.finished_len = len(req.output_ids)
-
-
-def check_request(manager: TokenizerManager, request: Any) -> None:
-    if getattr(request, "return_sampling_mask", False) and _speculates(manager):
-        raise ValueError(
-            "return_sampling_mask is not supported with speculative decoding; leave it out, or "
-            "launch without --speculative-algorithm."
-        )

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat.scheduler import sessions_with_kv
+from sglang.srt.scale_seq.state import SchedulerState, state_of
 from sglang.srt.scale_seq.storage import identity
 from sglang.srt.scale_seq.storage.files import FORMAT
 
@@ -26,13 +27,13 @@ class Guard:
     """
 
     def __init__(self, runner: ModelRunner) -> None:
-        self._runner, self._ledger = runner, runner.scale_seq_ledger
-        self._num_changes = self._ledger.num_changes
+        self._runner, self._weights = runner, runner.scale_seq_state
+        self._num_changes = self._weights.num_changes
         self._digest: str | None = None
 
     @property
     def is_current(self) -> bool:
-        return bool(self._num_changes == self._ledger.num_changes)
+        return bool(self._num_changes == self._weights.num_changes)
 
     def model_digest(self) -> str | None:
         return self._digest if self.is_current else None
@@ -50,9 +51,10 @@ class Guard:
 
 def begin(scheduler: Scheduler) -> None:
     """The caches are empty. A guard that has seen no update still holds."""
-    guard = getattr(scheduler, "scale_seq_guard", None)
+    state = state_of(scheduler, SchedulerState)
+    guard = state.page_guard
     if _files(scheduler) is not None and not (guard and guard.is_current):
-        guard = scheduler.scale_seq_guard = Guard(scheduler.tp_worker.model_runner)
+        guard = state.page_guard = Guard(scheduler.tp_worker.model_runner)
         _files(scheduler).model_digest = guard.model_digest
 
 
@@ -66,7 +68,7 @@ def admit(proceed: Callable[[], Any], scheduler: Scheduler, request: Any) -> Any
     """Every rank gets here for the same requests, in the same order."""
     if _files(scheduler) is None:
         return proceed()
-    scheduler.scale_seq_guard.read_weights()
+    state_of(scheduler, SchedulerState).page_guard.read_weights()
     lora_id = request.lora_id
     if lora_id is not None and request.extra_key.endswith(lora_id):
         # An id stands for a name and a path, where another adapter may lie after a restart.
@@ -81,10 +83,10 @@ def _adapter_digest(scheduler: Scheduler, lora_id: str) -> str:
     adapter = scheduler.tp_worker.model_runner.lora_manager.adapter(lora_id)
     if adapter is None:  # it was unloaded after the request's client had left
         return "unloaded"
-    known = vars(scheduler).setdefault("scale_seq_adapter_digests", {})
+    known = state_of(scheduler, SchedulerState).adapter_digests
     if lora_id not in known:
         known[lora_id] = identity.of_adapter(adapter)
-    return str(known[lora_id])
+    return known[lora_id]
 
 
 def _files(scheduler: Scheduler) -> Any:

@@ -12,8 +12,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoConfig, PretrainedConfig
 
-from sglang.srt.scale_seq.checkpoint import tensors as checkpoint
 from sglang.srt.scale_seq.errors import Refused
+from sglang.srt.scale_seq.rules.checkpoint import tensors as checkpoint
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs

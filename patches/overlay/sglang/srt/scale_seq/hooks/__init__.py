@@ -1,0 +1,20 @@
+"""The table of every hook that a Hidden Decoding server puts on sglang, and its installation.
+
+The functions that we need keep their names from release to release, while the lines around them
+do not. `scale-seq rebase` imports the table without sglang, so its parts name our functions as
+text, and import only each other and `rules`.
+"""
+
+from . import caches, lora, model, requests, scheduler, sessions, speculation, weights
+
+# A target's first row is its outermost hook.
+HOOKS = (
+    *model.HOOKS,
+    *requests.HOOKS,
+    *scheduler.HOOKS,
+    *weights.HOOKS,
+    *sessions.HOOKS,
+    *speculation.HOOKS,
+    *lora.HOOKS,
+    *caches.HOOKS,
+)

@@ -1,0 +1,81 @@
+"""The hooks of the HTTP process."""
+
+from .row import NEXT_ROUND, REQ, TOKENIZER, Table, method
+
+HOOKS = Table()
+HOOKS.add(
+    "around",
+    f"{TOKENIZER}.generate_request",
+    "self, obj, request",
+    "requests.arrival:receive",
+    "Every request begins and ends here. sglang takes its fields and its batch's shape on trust.",
+)
+HOOKS.add(
+    "before",
+    f"{TOKENIZER}._validate_one_request",
+    {
+        "<1.0.1": "self, obj, input_ids",
+        ">=1.0.1": "self, obj, input_ids, *, is_multimodal, token_type_ids",
+    },
+    "requests.tokenized:check",
+    "Only here can a prompt's tokens get HTTP 400 before it is queued.",
+)
+HOOKS.add(
+    "before",
+    f"{TOKENIZER}._dispatch_to_scheduler",
+    "self, obj",
+    "requests.controls:check_control",
+    "Some control messages would end the scheduler.",
+)
+HOOKS.add(
+    "before",
+    "sglang.srt.entrypoints.engine:Engine.collective_rpc",
+    "self, method, **kwargs",
+    "requests.controls:check_rpc",
+    "A saved model would have fused tensors, which we cannot load.",
+)
+HOOKS.add(
+    "around",
+    f"{TOKENIZER}._should_use_batch_tokenization",
+    "self, batch_size, requests",
+    "requests.arrival:checks_batch_first",
+    "The first texts of a batch would be running by the time a later one is refused.",
+)
+HOOKS.add(
+    "before",
+    f"{TOKENIZER}.configure_logging",
+    "self, obj",
+    "requests.controls:check_logging",
+    "sglang changes each setting before it looks at the next.",
+)
+HOOKS.add(
+    "before",
+    "sglang.srt.entrypoints.engine:Engine._set_startup_time",
+    {
+        "<1.0.1": "tokenizer_manager, scheduler_init_result, startup_tic",
+        ">=1.0.1": "set_startup_time, scheduler_init_result, startup_tic",
+    },
+    "requests.reports:extend_handshake",
+    "The schedulers have just reported what /server_info will show.",
+)
+HOOKS.add(
+    "before",
+    f"{TOKENIZER}.set_startup_time",
+    "self, startup_time",
+    "requests.reports:report_longest_request",
+    "/v1/models would give the context length, where the pool is often smaller.",
+)
+HOOKS.add(
+    "around",
+    f"{TOKENIZER}._tokenize_one_request",
+    "self, obj",
+    "requests.embeds:tokenize",
+    "sglang's path for input_embeds fails beside other prompts, and after a retraction.",
+)
+HOOKS.add(
+    "around",
+    method(REQ, "init_next_round_input"),
+    NEXT_ROUND,
+    "requests.embeds:allow_reuse",
+    "sglang reuses nothing for a request with overrides, not even for its own samples.",
+)

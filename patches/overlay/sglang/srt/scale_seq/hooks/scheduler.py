@@ -1,0 +1,102 @@
+"""The hooks of admission, interleaving and a step's results."""
+
+from .row import COMPONENTS, MANAGERS, REQ, SCHEDULER, Table, method
+
+_ADDER = {
+    "<1.0.1": f"{MANAGERS}.schedule_policy:PrefillAdder",
+    ">=1.0.1": f"{COMPONENTS}.prefill_admission:PrefillAdder",
+}
+_RESULTS = f"{COMPONENTS}.batch_result_processor:SchedulerBatchResultProcessor"
+
+HOOKS = Table()
+HOOKS.add(
+    "around",
+    method(REQ, "_compute_max_prefix_len"),
+    "self, input_len",
+    "scheduler.hidden_states:longest_reuse",
+    "The cache holds no hidden states, so those of a reused prefix would be missing.",
+)
+HOOKS.add(
+    "around",
+    f"{_RESULTS}._append_prefill_hidden_states",
+    "self, *, req, logits_output, hidden_state_offset, capture_hidden_mode, "
+    "extend_input_len, store",
+    "scheduler.hidden_states:keep_each_once",
+    "sglang keeps only a prompt's last chunk, and keeps it again after a retraction.",
+)
+HOOKS.add(
+    "before",
+    "sglang.srt.layers.sampler:Sampler._preprocess_logits",
+    {"<1.0.1": "self, logits, sampling_info"},
+    "scheduler.grammar_exhausted:unmask_rows_of_sampler",
+    "A row in which no token is allowed would be NaN, and end the server.",
+)
+HOOKS.add(
+    "before",
+    "sglang.srt.sampling.sampling_pipeline:_adjust_after_watermark",
+    {
+        ">=1.0.1": "logits, sampling_info, *, logprob_logits, rows_per_request, "
+        "uncommitted_output_ids"
+    },
+    "scheduler.grammar_exhausted:unmask_rows",
+    "As above, where that step has left the sampler.",
+)
+HOOKS.add(
+    "around",
+    f"{_RESULTS}._apply_prefill_grammar",
+    {
+        "<1.0.1": "self, *, req, next_token_id, already_advanced",
+        ">=1.0.1": "self, *, req, next_token_id, advance",
+    },
+    "scheduler.grammar_exhausted:fail_request",
+    "The request of such a row would get a wrong token, and no reason or HTTP 500.",
+)
+HOOKS.add(
+    "around",
+    f"{_RESULTS}._accept_grammar_tokens",
+    "self, req, tokens",
+    "scheduler.grammar_exhausted:fail_request",
+    "As above, while decoding.",
+)
+HOOKS.add(
+    "after",
+    f"{SCHEDULER}.init_deterministic_inference_config",
+    "self",
+    "scheduler.admission:fit_scheduler",
+    "Only the scheduler knows the pool, which bounds the longest prompt.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.get_new_batch_prefill",
+    "self, running_batch",
+    "scheduler.interleave.order:decode_first",
+    "sglang prefills all that waits before it decodes again.",
+)
+HOOKS.add(
+    "before",
+    method(_ADDER, "add_one_req"),
+    "self, req, has_chunked_req, truncation_align_size",
+    "scheduler.interleave.chunk_size:shorten",
+    "Only here is it known how much of a prompt is cached.",
+)
+HOOKS.add(
+    "before",
+    method(_ADDER, "add_chunked_req"),
+    {"<1.0.1": "self, req", ">=1.0.1": "self, req, truncation_align_size"},
+    "scheduler.interleave.chunk_size:shorten",
+    "Chunks of one length take longer as the context grows.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.is_disable_overlap_for_batch",
+    {"<1.0.1": "self, batch, last_batch"},
+    "scheduler.interleave.delivery:before_batch",
+    "A step's tokens wait for the next launch, which may last as long as its prefill.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.should_process_last_batch_early",
+    {">=1.0.1": "self, last_batch"},
+    "scheduler.interleave.delivery:before_chunk",
+    "As above, where it is asked before the next batch is known.",
+)

@@ -1,0 +1,83 @@
+"""The hooks of speculation."""
+
+from ..rules.features import SPECULATION
+from .row import EXECUTOR, REQ, RUNNER, SCHEDULER, TOKENIZER, Table, method
+
+HOOKS = Table(SPECULATION)
+HOOKS.add(
+    "around",
+    "sglang.srt.arg_groups.speculative_hook:_disable_overlap_schedule_for_cpu",
+    "server_args",
+    "speculation.scheduling:keep_overlap",
+    "Our worker overlaps on a CPU too, so the CPU tests cover the GPU's schedule.",
+)
+HOOKS.add(
+    "before",
+    f"{SCHEDULER}.init_model_worker",
+    {"<1.0.1": "self"},
+    "speculation.scheduling:hide_draft",
+    "The scheduler would look for the runner and the states of sglang's own draft worker.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.init_moe_gemm_config",
+    {">=1.0.1": "self"},
+    "speculation.scheduling:hide_draft_config",
+    "As above. From here it reads the draft's config too, and refuses a shorter context.",
+)
+HOOKS.add(
+    "before",
+    f"{RUNNER}.init_spec_aux_hidden_state",
+    "self",
+    "speculation.scheduling:hide_draft",
+    "The runner would price a draft's layers as wide ones, and ask the model for its states.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.maybe_init_draft_worker",
+    "self",
+    "speculation.scheduling:create_worker",
+    "sglang's workers verify trees, which our attention cannot mask.",
+)
+HOOKS.add(
+    "after",
+    f"{EXECUTOR}.pool_configurator:DefaultPoolConfigurator.__init__",
+    "self, kvc",
+    "speculation.scheduling:price_draft",
+    "A draft model keeps one row of its own KV for each slot.",
+)
+HOOKS.add(
+    "after",
+    f"{SCHEDULER}.init_model_worker",
+    "self",
+    "speculation.scheduling:leave_room",
+    "A request that fills the pool would lack the slots for its last chain.",
+)
+HOOKS.add(
+    "around",
+    f"{EXECUTOR}.model_runner_components.cuda_graph_setup:capture_decode_graph",
+    {"<1.0.1": "*, model_runner", ">=1.0.1": "*, model_runner, prefill_runner"},
+    "speculation.scheduling:skip_graphs",
+    "Our worker has its own decode graphs, with and without the draft.",
+)
+HOOKS.add(
+    "after",
+    f"{SCHEDULER}.init_overlap",
+    "self",
+    "speculation.scheduling:never_wait",
+    "The host would wait at every step for lengths that our worker does not read.",
+)
+HOOKS.add(
+    "around",
+    method(REQ, "update_finish_state"),
+    "self, new_accepted_len",
+    "speculation.scheduling:finish_at_first_stop",
+    "Of two reasons to stop within one chain, sglang may take the later.",
+)
+HOOKS.add(
+    "after",
+    f"{TOKENIZER}.init_running_status",
+    "self",
+    "speculation.scheduling:reserve_no_output",
+    "sglang counts a chain of EAGLE3 against a request's length. Ours takes no output slots.",
+)

@@ -1,1 +1,0 @@
-"""Serves quantised checkpoints: through sglang's kernels on a GPU, and dequantised on the CPU."""

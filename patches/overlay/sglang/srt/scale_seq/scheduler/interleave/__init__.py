@@ -1,0 +1,1 @@
+"""Interleaves prefill chunks with decode steps, so that a long prompt freezes no streamed reply."""

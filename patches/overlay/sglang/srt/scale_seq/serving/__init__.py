@@ -1,1 +1,0 @@
-"""Which requests a server takes, and how it holds up under them."""

@@ -1,1 +1,0 @@
-"""Prompts take turns with the streams that are decoding, so that none of them freezes."""

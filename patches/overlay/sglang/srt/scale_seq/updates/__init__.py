@@ -1,1 +1,0 @@
-"""Changing the weights of a running server."""

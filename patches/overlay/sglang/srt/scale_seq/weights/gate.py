@@ -1,0 +1,53 @@
+"""Nothing is answered from memory that is released, or from weights that are not whole.
+
+A request is refused and not kept waiting: it would hold the lock that the next update needs.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import TYPE_CHECKING, Any
+
+from sglang.srt.managers.io_struct import AbortReq, GetWeightsByNameReqOutput
+from sglang.srt.scale_seq.weights.state import weights_of
+
+if TYPE_CHECKING:
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.managers.scheduler_components.weight_updater import (
+        SchedulerWeightUpdaterManager,
+    )
+
+
+def admit(proceed: Callable[[], None], scheduler: Scheduler, request: Any) -> None:
+    state = weights_of(scheduler.tp_worker.model_runner)
+    if state is None:
+        return proceed()
+    state.close_round()
+    if released := scheduler.weight_updater.offload_tags:
+        tags = ", ".join(sorted(released))
+        problem = f"the memory of {tags} is released; call resume_memory_occupation."
+    elif gap := state.gap():
+        problem = gap
+    else:
+        return proceed()
+    reason = {
+        "type": "abort",
+        "status_code": HTTPStatus.SERVICE_UNAVAILABLE,
+        "message": f"Hidden Decoding: {problem}",
+    }
+    refusal = AbortReq(rid=request.rid, finished_reason=reason)
+    scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, request)
+
+
+def hold_nothing(scheduler: Scheduler) -> None:
+    scheduler.kv_release_gate = None
+
+
+def read_if_held(
+    proceed: Callable[[], Any], manager: SchedulerWeightUpdaterManager, request: Any
+) -> Any:
+    state = weights_of(manager.tp_worker.model_runner)
+    if state and (state.is_released or request.name in state.missing):
+        return GetWeightsByNameReqOutput(parameter=None)
+    return proceed()

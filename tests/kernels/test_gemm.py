@@ -1,0 +1,53 @@
+import pytest
+import torch
+from torch.nn.functional import silu
+
+from sglang.srt.scale_seq.kernels.gemm import multiply
+from sglang.srt.scale_seq.kernels.operands import Matrix
+
+
+def random_matrix(rows, size, stream_k, device, dtype):
+    """And the values that it stands for."""
+    values = torch.randn(rows, size, device=device)
+    if dtype != torch.float8_e4m3fn:
+        values = (values * stream_k).to(dtype)
+        return Matrix(values), values.double()
+    values = (values * 50).to(dtype)
+    scales = (torch.rand(rows, device=device) + 0.5) * stream_k / 50
+    return Matrix(values, scales), values.double() * scales[:, None]
+
+
+@pytest.fixture
+def check(device, dtype, assert_close):
+    def check(rows, in_size, out_size, operand_dtype):
+        inputs, exact_inputs = random_matrix(rows, in_size, 1, device, operand_dtype)
+        weight, exact_weight = random_matrix(
+            2 * out_size, in_size, in_size**-0.5, device, operand_dtype
+        )
+        exact = exact_inputs @ exact_weight.T
+        gate, up = exact.chunk(2, -1)
+        residual = torch.randn(rows + 1, 2 * out_size, device=device, dtype=dtype)
+        ends = {"stored": exact, "gated": silu(gate) * up, "added": exact + residual[:rows]}
+        for epilogue, expected in ends.items():
+            room = residual[:, : expected.shape[1]].clone()
+            assert_close(multiply(inputs, weight, room[:rows], epilogue), expected)
+            assert torch.equal(room[rows], residual[rows, : expected.shape[1]])
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64)]
+)
+def test_few_rows(check, dtype, rows, in_size, out_size):
+    check(rows, in_size, out_size, dtype)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("operand_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
+@pytest.mark.parametrize("rows", [3, 16, 17, 32, 33, 64, 65, 129, 257, 384, 513, 2307])
+def test_every_tiling(check, rows, operand_dtype):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("the kernels are for Hopper")
+    check(rows, 1104, 1160, operand_dtype)

@@ -1,0 +1,98 @@
+"""A release cannot bring a flag that no one has judged, and each judgement holds in the code."""
+
+import inspect
+
+import pytest
+
+from support.checkpoints import write_checkpoint
+from support.launching import H100_MB, parser, resolve
+from surface import flags
+from surface.lists import names
+
+
+def values(text, context=""):
+    """Each field with the rest of a command that is refused for it."""
+    pairs = (entry.partition("=") for entry in text.split())
+    return {field: f"{value} {context}" for field, _, value in pairs}
+
+
+INDIRECT = values(flags.REFUSED_INDIRECTLY)
+REFUSED = values(flags.REFUSED) | INDIRECT
+REFUSED |= values(flags.REFUSED_WITH_DISAGGREGATION, "--disaggregation-mode decode")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return write_checkpoint(tmp_path_factory.mktemp("model"), 4)
+
+
+def server_fields():
+    from sglang.srt.server_args import ServerArgs
+
+    return [name for name in inspect.signature(ServerArgs).parameters if name[0] != "_"]
+
+
+def test_every_flag_is_classed():
+    from sglang.srt.scale_seq.launch.refusals import classed_fields
+
+    assert len(server_fields()) > 400
+    assert set(server_fields()) - classed_fields() == set(), "class these in launch/flags/"
+
+
+@pytest.fixture
+def forget(monkeypatch):
+    """Make a real flag one that nobody has classed, as a fork's own would be."""
+    from sglang.srt.scale_seq.launch import refusals
+
+    known = refusals.classed_fields() - {"swa_full_tokens_ratio", "encoder_urls", "log_requests"}
+    monkeypatch.setattr(refusals, "classed_fields", lambda: known)
+
+
+def test_an_unclassed_flag_stops_the_start_only_when_it_is_set(model, forget):
+    assert resolve(model).device == "cpu"
+    with pytest.raises(SystemExit) as caught:
+        resolve(model, "--swa-full-tokens-ratio 0.5 --log-requests")
+    way_out = "SGLANG_SCALE_SEQ_ALLOW_FLAGS=--log-requests,--swa-full-tokens-ratio."
+    assert str(caught.value).endswith(way_out)
+
+
+@pytest.mark.parametrize("spelling", ["--log-requests", "other, log_requests", "log-requests x"])
+def test_a_variable_lets_a_forks_flags_through(model, forget, spelling):
+    env = {"SGLANG_SCALE_SEQ_ALLOW_FLAGS": f"{spelling},enable_mfu_metrics"}
+    assert resolve(model, "--log-requests", env=env).log_requests
+    with pytest.raises(SystemExit, match="checked --swa-full-tokens-ratio against"):
+        resolve(model, "--log-requests --swa-full-tokens-ratio 0.5", env=env)
+    with pytest.raises(SystemExit, match="--enable-mfu-metrics would count"):
+        resolve(model, "--enable-mfu-metrics", env=env)
+
+
+def test_no_pattern_classes_a_flag():
+    from sglang.srt.scale_seq.launch.refusals import check_classed, classed_fields
+
+    assert all(map(str.isidentifier, classed_fields()))
+    with pytest.raises(SystemExit, match="--enable-kv-swap"):
+        check_classed(["enable_kv_swap"])
+
+
+def test_what_is_listed_as_refused_is_refused_by_name(model):
+    from sglang.srt.scale_seq.errors import Refused
+
+    faults = {}
+    for field in sorted(set(REFUSED) & set(server_fields())):
+        flag = next(a.option_strings[0] for a in parser()._actions if a.dest == field)
+        try:
+            resolve(model, f"--attention-backend fa3 {flag} {REFUSED[field]}", gpu_mb=H100_MB)
+            faults[flag] = "accepted"
+        except ValueError as error:
+            line = str(error)
+            named = flag in line.split() and "; " in line and "\n" not in line
+            if not (field in INDIRECT or (isinstance(error, Refused) and named)):
+                faults[flag] = repr(error)
+    assert faults == {}
+
+
+def test_each_refused_or_tested_flag_has_its_evidence_here():
+    from sglang.srt.scale_seq.rules.flags import accepted, refused
+
+    assert {*names(refused.OFF), *refused.ALLOWED} - set(REFUSED) == set()
+    assert set(accepted.TESTED.split()) == set(names(flags.TESTED))
