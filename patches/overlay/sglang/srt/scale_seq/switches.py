@@ -5,6 +5,7 @@ import os
 from sglang.srt.scale_seq.errors import Refused
 
 ALLOW_FLAGS = "SGLANG_SCALE_SEQ_ALLOW_FLAGS"
+EXTRA_TABLES = "SGLANG_SCALE_SEQ_EXTRA_TABLES"
 
 
 def _choice(name: str, default: str, *others: str) -> str:
@@ -24,6 +25,11 @@ def tables_on_host() -> bool:
     return _choice("SGLANG_SCALE_SEQ_TABLES", "host", "device") == "host"
 
 
+def extra_tables_are_frozen() -> bool:
+    """Whether an update may change the first table and leave the others out."""
+    return _choice(EXTRA_TABLES, "trained", "frozen") == "frozen"
+
+
 def cascade_mode() -> str:
     """When a decode step reads a shared prefix once: `auto` (when it pays), `on` or `off`."""
     return _choice("SGLANG_SCALE_SEQ_CASCADE", "auto", "on", "off")
@@ -37,6 +43,14 @@ def always_speculates() -> bool:
 def interleaves() -> bool:
     """Whether prompts are prefilled in short chunks, between streamed replies' decode steps."""
     return _choice("SGLANG_SCALE_SEQ_TURNS", "on", "off") == "on"
+
+
+def body_limit_factor() -> int:
+    """For clients that send long `input_embeds`."""
+    value = os.environ.get(name := "SGLANG_SCALE_SEQ_BODY_LIMIT_FACTOR") or "1"
+    if not (value.isdecimal() and int(value)):
+        raise Refused(f"{name} is {value!r}; set it to a whole number from 1.")
+    return int(value)
 
 
 def allowed_fields() -> set[str]:

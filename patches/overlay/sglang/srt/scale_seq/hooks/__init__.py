@@ -5,12 +5,13 @@ do not. `scale-seq rebase` imports the table without sglang, so its parts name o
 text, and import only each other and `rules`.
 """
 
-from . import caches, lora, model, requests, scheduler, sessions, speculation, weights
+from . import caches, lora, model, parsing, requests, scheduler, sessions, speculation, weights
 
 # A target's first row is its outermost hook.
 HOOKS = (
     *model.HOOKS,
     *requests.HOOKS,
+    *parsing.HOOKS,
     *scheduler.HOOKS,
     *weights.HOOKS,
     *sessions.HOOKS,

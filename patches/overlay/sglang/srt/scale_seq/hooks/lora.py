@@ -1,7 +1,7 @@
 """The hooks of LoRA."""
 
 from ..rules.features import LORA
-from .row import EXECUTOR, RUNNER, TOKENIZER, WORKER, Table
+from .row import CONTROL, EXECUTOR, RUNNER, TOKENIZER, WORKER, Table
 
 HOOKS = Table(LORA)
 HOOKS.add(
@@ -29,6 +29,28 @@ HOOKS.add(
     "after",
     f"{TOKENIZER}.init_lora",
     "self",
-    "lora.requests:use_registry",
+    "lora.registry:use_registry",
     "sglang miscounts an adapter's requests, and an unload then waits for ever.",
+)
+HOOKS.add(
+    "around",
+    f"{TOKENIZER}._resolve_lora_path",
+    "self, obj",
+    "lora.registry:resolve",
+    "An evicted adapter would be read again from files that may have changed.",
+)
+for _route in ("load_lora_adapter", "load_lora_adapter_from_tensors"):
+    HOOKS.add(
+        "around",
+        f"{CONTROL}.{_route}",
+        "self, obj, _",
+        "lora.registry:load",
+        "A request between an unload and a load would keep the name for the old adapter.",
+    )
+HOOKS.add(
+    "around",
+    f"{CONTROL}.unload_lora_adapter",
+    "self, obj, _",
+    "lora.registry:unload",
+    "Only here can an unload be told from an eviction.",
 )

@@ -2,6 +2,9 @@
 
 from .row import NEXT_ROUND, REQ, TOKENIZER, Table, method
 
+_HTTP = "sglang.srt.entrypoints.http_server"
+_OPENAI = "sglang.srt.entrypoints.openai"
+
 HOOKS = Table()
 HOOKS.add(
     "around",
@@ -79,3 +82,32 @@ HOOKS.add(
     "requests.embeds:allow_reuse",
     "sglang reuses nothing for a request with overrides, not even for its own samples.",
 )
+HOOKS.add(
+    "after",
+    f"{TOKENIZER}.init_running_status",
+    "self",
+    "requests.limits:lift_upstream_limits",
+    "The limits would differ between releases.",
+)
+HOOKS.add(
+    "after",
+    f"{_HTTP}:set_global_state",
+    "global_state",
+    "requests.body:guard_routes",
+    "A route reads a body of any size, and may tokenise it on the event loop.",
+)
+HOOKS.add(
+    "around",
+    f"{_HTTP}:ORJSONRequest.json",
+    "self",
+    "requests.body:check_json",
+    "A route renders a chat and checks its schemas before the request arrives.",
+)
+for _route in ("Tokenize", "Detokenize"):
+    HOOKS.add(
+        "around",
+        f"{_OPENAI}.serving_tokenize:OpenAIServing{_route}._handle_non_streaming_request",
+        "self, adapted_request, request, raw_request",
+        "requests.body:count_in_thread",
+        "A long list would be worked through on the event loop.",
+    )

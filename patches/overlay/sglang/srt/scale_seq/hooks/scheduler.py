@@ -7,6 +7,10 @@ _ADDER = {
     ">=1.0.1": f"{COMPONENTS}.prefill_admission:PrefillAdder",
 }
 _RESULTS = f"{COMPONENTS}.batch_result_processor:SchedulerBatchResultProcessor"
+_FORWARD = (
+    "self, batch, forward_batch, pp_proxy_tensors, is_verify, skip_attn_backend_init, *, "
+    "capture_hidden_mode"
+)
 
 HOOKS = Table()
 HOOKS.add(
@@ -99,4 +103,25 @@ HOOKS.add(
     {">=1.0.1": "self, last_batch"},
     "scheduler.interleave.delivery:before_chunk",
     "As above, where it is asked before the next batch is known.",
+)
+HOOKS.add(
+    "around",
+    "sglang.srt.sampling.penaltylib.orchestrator:BatchedPenalizerOrchestrator.__init__",
+    {"<1.0.1": "self, vocab_size, batch, penalizers"},
+    "scheduler.penalties:leave_to_us",
+    "sglang's penalties lag a token, and are forgotten after a retraction.",
+)
+HOOKS.add(
+    "before",
+    f"{MANAGERS}.tp_worker:TpModelWorker.forward_batch_generation",
+    {"<0.5.22": _FORWARD, ">=0.5.22,<1.0.1": f"{_FORWARD}, return_kv_loc_plan"},
+    "scheduler.penalties:before_forward",
+    "Here the batch has its requests, and its newest tokens on the device.",
+)
+HOOKS.add(
+    "before",
+    "sglang.srt.sampling.sampling_batch_info:SamplingBatchInfo.apply_logits_bias",
+    {"<1.0.1": "self, logits"},
+    "scheduler.penalties:before_sampling",
+    "Penalties come before the grammar and the bias.",
 )

@@ -62,6 +62,13 @@ _UPDATES.add(
     "weights.gate:hold_nothing",
     "A request that waits for the pool would block the update that comes before the resume.",
 )
+_UPDATES.add(
+    "around",
+    f"{_MEMORY}.end_weight_update",
+    {">=0.5.21": "self, recv_req"},
+    "weights.receiving:end_session",
+    "sglang reports success even if a part of the update was refused.",
+)
 
 _RELEASES = Table(MEMORY_SAVER)
 _RELEASES.add(

@@ -81,6 +81,8 @@ def check_flags(args: ServerArgs, model_config: ModelConfig) -> None:
     switches.tables_on_host()
     switches.cascade_mode()
     switches.interleaves()
+    switches.extra_tables_are_frozen()
+    switches.body_limit_factor()
     disaggregation.check_flags(args)
 
 

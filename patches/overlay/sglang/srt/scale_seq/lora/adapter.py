@@ -18,6 +18,7 @@ from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint, read_config_fil
 
 _SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+\.lora_[AB])(?:\.default)?\.weight")
+_ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 
 
 class Factors(NamedTuple):
@@ -70,6 +71,8 @@ def _download(repository: str) -> Path:
 def assemble(settings: Settings, tensors: Any, layout: Layout, dtype: torch.dtype) -> Adapter:
     """Raise `BadCheckpoint` unless `tensors` are exactly those that `settings` call for."""
     left = _by_module(tensors)
+    if not left:
+        raise BadCheckpoint("it holds no lora_A or lora_B; save it again")
     root = "" if all(name.startswith("layers.") for name in left) else "model."  # AutoModel: none
     found: dict[str, dict[tuple[int, int], tuple[torch.Tensor, torch.Tensor]]] = {}
     for fused, parts in FUSED.items():
@@ -98,6 +101,8 @@ def _by_module(tensors: Any) -> dict[str, Any]:
         raise BadCheckpoint("it holds no named tensors; save it again, with its weights gathered")
     named = {}
     for name, tensor in tensors.items():
+        if _ONLY_FOR_TRAINING.search(str(name)):
+            continue
         match = _FACTOR.fullmatch(str(name))
         if match is None:
             raise BadCheckpoint(f"{name} is not the lora_A or lora_B of a projection; {MERGE}")

@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_lora, get_parallel
 from sglang.srt.scale_seq.compat import lora as compat
 from sglang.srt.scale_seq.lora import flags
 from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, read
+from sglang.srt.scale_seq.lora.evicted import MARK, Evicted
 from sglang.srt.scale_seq.lora.layout import Layout
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
 from sglang.srt.scale_seq.lora.projections import AdaptedProjections
@@ -36,6 +37,7 @@ class Manager(compat.GraphSupport):
         self._num_slots = getattr(args, compat.NUM_SLOTS)
         self._eviction = get_eviction_policy(getattr(args, compat.EVICTION_POLICY))
         self._slots: dict[str, int] = {}
+        self._evicted = Evicted()
         self.lora_refs: dict[str, LoRARef] = {ref.lora_id: ref for ref in args.lora_paths}
         self._adapters = {
             ref.lora_id: flags.read_at_start(ref.lora_path, args, self.layout, self.dtype)
@@ -60,6 +62,8 @@ class Manager(compat.GraphSupport):
         return self._adapters.get(lora_id)
 
     def load_lora_adapter(self, ref: LoRARef) -> LoRAUpdateOutput:
+        if ref.lora_path.startswith(MARK):
+            return self.load(ref, lambda: self._evicted.read(ref.lora_name))
         if ref.lora_path == "__tensor__":  # sglang reloads any name that a request asks for
             return self._reply(f"{ref.lora_name} came from tensors; load it from tensors again.")
         return self.load(ref, lambda: read(ref.lora_path, self.layout, self.dtype))
@@ -76,13 +80,19 @@ class Manager(compat.GraphSupport):
         faults = self._ranks.all_gather_object(fault) if self._ranks.world_size > 1 else [fault]
         if fault := next(filter(None, faults), None):
             return self._reply(f"Hidden Decoding: cannot load {ref.lora_name}: {fault}.")
+        if not ref.lora_path.startswith(MARK):
+            self._evicted.forget(ref.lora_name)
         self.lora_refs[ref.lora_id], self._adapters[ref.lora_id] = ref, adapter
         return self._reply()
 
     def unload_lora_adapter(self, ref: LoRARef) -> LoRAUpdateOutput:
         """It keeps its slot until that is needed, for an aborted request takes one more step."""
-        self.lora_refs.pop(ref.lora_id, None)
-        self._adapters.pop(ref.lora_id, None)
+        lora_id = ref.lora_id.removeprefix(MARK)
+        self.lora_refs.pop(lora_id, None)
+        if (adapter := self._adapters.pop(lora_id, None)) and lora_id != ref.lora_id:
+            self._evicted.keep(ref.lora_name, adapter)
+        else:
+            self._evicted.forget(ref.lora_name)
         return self._reply()
 
     def validate_lora_batch(self, ids: set[str | None]) -> bool:
@@ -133,7 +143,9 @@ class Manager(compat.GraphSupport):
         flags.check_pinned(self.num_pinned_loras + bool(ref.pinned), self._num_slots)
 
     def _reply(self, fault: str = "") -> LoRAUpdateOutput:
-        loaded = {ref.lora_name: ref.lora_path for ref in self.lora_refs.values()}
+        loaded = {
+            ref.lora_name: ref.lora_path.removeprefix(MARK) for ref in self.lora_refs.values()
+        }
         return LoRAUpdateOutput(success=not fault, error_message=fault, loaded_adapters=loaded)
 
 

@@ -52,8 +52,19 @@ alora_invocation_tokens
 """
 _ONLY_FOR_TRAINING = """
 astra_config corda_config eva_config loftq_config lora_ga_config megatron_config runtime_config
+monteclora_config velora_config use_qalora
 """
-_STARTS_THAT_KEEP_THE_BASE = (None, True, False, "gaussian", "eva", "orthogonal")
+_STARTS_THAT_KEEP_THE_BASE = (
+    "none",
+    "true",
+    "false",
+    "gaussian",
+    "eva",
+    "orthogonal",
+    "mica",
+    "nora",
+)
+_DEFAULTS = {"r": 8, "lora_alpha": 8}
 
 
 class Settings:
@@ -62,7 +73,7 @@ class Settings:
     def __init__(self, fields: Mapping[str, Any]) -> None:
         self._fields: dict[str, Any] = {  # a trainer in Python may hand over sets
             name: list(value) if isinstance(value, set | tuple) else value
-            for name, value in fields.items()
+            for name, value in {**_DEFAULTS, **fields}.items()
         }
         _refuse_variants(self._fields)
         for name, kind in _READ.items():
@@ -106,7 +117,7 @@ def _refuse_variants(fields: Mapping[str, Any]) -> None:
         changes_more = is_variant or name in _BEYOND_PROJECTIONS.split()
         if value and changes_more and name not in (*_READ, *_ONLY_FOR_TRAINING.split()):
             raise BadCheckpoint(f"{name} is {shown(value)}, which is not supported; {MERGE}")
-    if (start := fields.get("init_lora_weights")) not in _STARTS_THAT_KEEP_THE_BASE:
+    if str(start := fields.get("init_lora_weights")).lower() not in _STARTS_THAT_KEEP_THE_BASE:
         raise BadCheckpoint(
             f"init_lora_weights is {shown(start)}, so it may belong to changed base weights; save "
             f"it with path_initial_model_for_weight_conversion, or {MERGE}"

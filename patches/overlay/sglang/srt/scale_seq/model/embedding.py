@@ -15,6 +15,8 @@ from sglang.srt.scale_seq.model.host_memory import empty_on_host
 
 logger = logging.getLogger(__name__)
 
+_ROWS_COMPARED = 4096  # at once
+
 
 def allocate_tables(shape: tuple[int, int, int]) -> torch.Tensor:
     """Room for the tables: a step reads so little of them that they can stay off the GPU."""
@@ -51,6 +53,12 @@ class StreamEmbedding(nn.Module):
         shard = table[self.first_id : self.first_id + self.tables.shape[1]]
         self.tables[stream, : len(shard)] = shard
         self.tables[stream, len(shard) :] = 0
+
+    def holds(self, stream: int, table: torch.Tensor) -> bool:
+        """A trained table differs within its first rows, so the rest is then not read."""
+        shard = table[self.first_id : self.first_id + self.tables.shape[1]]
+        pieces = (each.split(_ROWS_COMPARED) for each in (self.tables[stream, : len(shard)], shard))
+        return all(old.equal(new.to(old)) for old, new in zip(*pieces, strict=True))
 
     def forward(self, input_ids: torch.Tensor) -> torch.Tensor:
         """[tokens] to [tokens * n, hidden], a token's rows side by side."""

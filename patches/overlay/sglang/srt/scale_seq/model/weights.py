@@ -26,21 +26,21 @@ _FUSED: dict[str, tuple[str, str | int]] = {
 }
 
 
-@torch.no_grad()
 def load(model: Model, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
-    """Load any part of the model. A bad tensor raises before the first is copied.
+    """A checkpoint, whose files `files.choose_files` has judged. Its numbers are checked here."""
+    check_finite(copy_in(model, weights).items())
 
-    An update arrives as a list and is checked here. A checkpoint arrives as a stream, and
-    `files.choose_files` has judged its files already.
-    """
-    config = model.config
-    if isinstance(weights, Sequence):
-        check_update(model, weights)
+
+@torch.no_grad()
+def copy_in(model: Model, weights: Iterable[tuple[str, torch.Tensor]]) -> dict[str, torch.Tensor]:
+    """Any part of the model. Returns where each tensor has gone."""
+    config, homes = model.config, {}
     tables = checkpoint.table_names(config)
     parameters = dict(model.named_parameters())
     for name, tensor in as_parameters(model, weights):
         if name in tables and model.model.embed_tokens is not None:
             model.model.embed_tokens.load_table(tables.index(name), tensor)
+            homes[name] = model.model.embed_tokens.tables[tables.index(name)]
         if config.tie_word_embeddings and name == checkpoint.HEAD:
             continue
         if config.tie_word_embeddings and name == checkpoint.FIRST_TABLE:
@@ -49,6 +49,8 @@ def load(model: Model, weights: Iterable[tuple[str, torch.Tensor]]) -> None:
         if name in parameters:  # else it is another pipeline stage's
             parameter = parameters[name]
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *shard)
+            homes[name] = parameter.data
+    return homes
 
 
 def read(model: Model, name: str) -> torch.Tensor:
@@ -89,7 +91,32 @@ def check_update(model: Model, weights: Sequence[tuple[str, torch.Tensor]]) -> N
             raise BadCheckpoint(f"{name} is {tensor.dtype}; send float32, float16 or bfloat16")
         if type(tensor) not in (torch.Tensor, nn.Parameter) or tensor.layout != torch.strided:
             raise BadCheckpoint(f"{name} is sharded or sparse; send the whole, dense tensor")
+    check_finite(weights)
     checkpoint.check_tie(model.config, dict(weights), TORCH)
+
+
+def check_finite(weights: Iterable[tuple[str, torch.Tensor]]) -> None:
+    """One pass over each tensor, with no copy of it, and one wait for each device."""
+    extremes: dict[torch.device, dict[str, torch.Tensor]] = {}
+    for name, tensor in weights:
+        if tensor.is_floating_point() and tensor.numel():
+            values = tensor.detach() if tensor.itemsize > 1 else tensor.bfloat16()
+            extremes.setdefault(tensor.device, {})[name] = torch.stack(values.aminmax()).bfloat16()
+    for found in extremes.values():
+        verdicts = torch.stack(list(found.values())).isfinite().all(1).tolist()
+        if False in verdicts:
+            raise BadCheckpoint(
+                f"{list(found)[verdicts.index(False)]} holds NaN or infinity; use an earlier step "
+                "of the training"
+            )
+
+
+def changes_first_table(model: Model, weights: dict[str, torch.Tensor]) -> bool:
+    """On this rank. It is not looked at if all the other tables come with it."""
+    first, *others = checkpoint.table_names(model.config)
+    if first not in weights or all(name in weights for name in others):
+        return False
+    return not model.model.embed_tokens.holds(0, weights[first])
 
 
 def _locate(name: str) -> tuple[str, tuple[str | int, ...]]:

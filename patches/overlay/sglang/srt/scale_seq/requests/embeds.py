@@ -15,14 +15,13 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang.srt.managers.embed_types import PositionalEmbeds
-from sglang.srt.scale_seq.requests import values
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 _PLACEHOLDER_ID = 1  # as for other models
-_KEY_PREFIX = "input_embeds:"
+KEY_PREFIX = "input_embeds:"
 _LARGEST = 1e15  # the norms square each number, and sum the squares in float32
 
 
@@ -62,20 +61,13 @@ async def tokenize(
     tokenized.positional_embed_overrides = PositionalEmbeds(embeds, list(range(num_tokens)))
     # The caches go by token ids. Under this key they hold only prompts with the same numbers.
     digest = hashlib.sha256(embeds.view(torch.uint8).numpy().data).hexdigest()
-    tokenized.extra_key = f"{_KEY_PREFIX}{digest}{tokenized.extra_key or ''}"
+    tokenized.extra_key = f"{KEY_PREFIX}{digest}{tokenized.extra_key or ''}"
     return tokenized
-
-
-def check_key(request: Any) -> None:
-    """A prompt of placeholders under such a key would pass for the one with the numbers."""
-    keys = getattr(request, "extra_key", None)
-    if any(str(key).startswith(_KEY_PREFIX) for key in values.listed(keys)):
-        raise ValueError(f"extra_key and cache_salt must not start with {_KEY_PREFIX}")
 
 
 def allow_reuse(proceed: Callable[[], None], request: Any) -> None:
     """Lets the caches take the request for an ordinary one, which its key makes safe."""
-    if not (request.extra_key or "").startswith(_KEY_PREFIX):
+    if not (request.extra_key or "").startswith(KEY_PREFIX):
         return proceed()
     overrides, request.positional_embed_overrides = request.positional_embed_overrides, None
     request.skip_radix_cache_insert = False

@@ -10,13 +10,11 @@ import functools
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests import values
+from sglang.srt.scale_seq.requests import limits, values
 from sglang.srt.scale_seq.requests.embeds import count_prompts
 from sglang.srt.scale_seq.requests.sampling import settle_sampling
 
 if TYPE_CHECKING:
-    from fastapi import Request
-
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 # A release has only some of these fields.
@@ -44,7 +42,7 @@ _PER_PROMPT = """
 """
 
 
-def check_fields(manager: TokenizerManager, request: Any, http: Request | None) -> None:
+def check_fields(manager: TokenizerManager, request: Any, route: str) -> None:
     """Empty fields are reset, so that sglang sees them as absent."""
     _reset_empty_fields(request)
     for reason, fields in _REFUSED.items():
@@ -55,6 +53,7 @@ def check_fields(manager: TokenizerManager, request: Any, http: Request | None) 
                 setattr(request, field, None)
     given = request.sampling_params
     if isinstance(given, list):
+        limits.ANSWERS.check(len(given) if route else 0)
         request.sampling_params = [settle_sampling(manager, one) for one in given]
     elif given is not None:
         request.sampling_params = settle_sampling(manager, given)
@@ -62,7 +61,7 @@ def check_fields(manager: TokenizerManager, request: Any, http: Request | None) 
     if generates and not manager.is_generation:
         raise ValueError("This server only embeds; to generate, launch without --is-embedding.")
     # These routes would pass off an embedding as the scores of classes.
-    if not generates and http is not None and http.url.path.endswith(("/classify", "/score")):
+    if not generates and route.endswith(("/classify", "/score")):
         raise ValueError(
             "The model has no scoring head; use /v1/score on a server without --is-embedding."
         )

@@ -7,14 +7,13 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests import values
+from sglang.srt.scale_seq.requests import limits, values
 from sglang.srt.scale_seq.requests.values import ABSENT, NUMBER, TEXT, TRUTH, between, each, whole
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
 _LARGEST = 1e30  # still finite in float32 at the lowest temperature
-_MOST_SAMPLES = 65_536  # each is a request, and sglang builds them all before it serves another
 _PARSER: Any = vars(re).get("_parser") or vars(re)["sre_parse"]  # its name before Python 3.11
 
 _TEXTS: values.Rule = (
@@ -22,7 +21,7 @@ _TEXTS: values.Rule = (
     lambda value: isinstance(value, str) or each(TEXT)[1](value),
 )
 _RULES: dict[str, values.Rule] = {
-    "n": whole(1, _MOST_SAMPLES),
+    "n": whole(1, limits.ANSWERS.most),
     "max_new_tokens": whole(0, 2**63 - 1),
     "min_new_tokens": whole(0),
     "top_k": whole(-1),
@@ -62,9 +61,11 @@ def settle_sampling(manager: TokenizerManager, given: Any) -> dict[str, Any]:
         if isinstance(sampling.get(name), list):  # an empty stop would match at once
             sampling[name] = [item for item in sampling[name] if not values.is_empty(item)]
     values.check(sampling, _RULES)
+    limits.check_sampling(sampling)
     if "stop_token_ids" in sampling:  # clients send the defaults of other models
         known = range(manager.model_config.vocab_size)
         sampling["stop_token_ids"] = [id_ for id_ in sampling["stop_token_ids"] if id_ in known]
+        limits.STOP_IDS.check(len(sampling["stop_token_ids"]))
     patterns = sampling.get("stop_regex", ())
     for pattern in [patterns] if isinstance(patterns, str) else patterns:
         _check_stop_regex(pattern)

@@ -14,7 +14,7 @@ import torch
 
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.scale_seq.compat.releases import within
-from sglang.srt.scale_seq.speculation.penalties import set_penalties
+from sglang.srt.scale_seq.scheduler import penalties
 from sglang.srt.scale_seq.speculation.sequences import Sequences
 from sglang.srt.scale_seq.speculation.step import Scored
 
@@ -34,12 +34,6 @@ class Drawn(NamedTuple):
     tokens: torch.Tensor  # [requests, width]
     num_kept: torch.Tensor  # [requests], from 1 to the width
     output: LogitsProcessorOutput  # with the log-probabilities
-
-
-def prepare_prefill(batch: ScheduleBatch, sequences: Sequences) -> None:
-    """Before 1.0.1, sglang forgets what a retracted request has generated."""
-    if not _HAS_PIPELINE:
-        set_penalties(batch, sequences, batch.seq_lens - 1, None)
 
 
 def draw(runner: ModelRunner, batch: ScheduleBatch, sequences: Sequences, scored: Scored) -> Drawn:
@@ -92,7 +86,9 @@ def _adjust(batch: ScheduleBatch, sequences: Sequences, scored: Scored) -> None:
     from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
 
     info = batch.sampling_info  # this step's own copy
-    set_penalties(batch, sequences, batch.seq_lens, scored.chains[:, 1:])
+    if penalties.are_asked_for(batch.reqs):
+        reqs = _widen(batch.reqs, scored.chains.shape[1])
+        penalties.apply(scored.logits, reqs, _outputs(batch, sequences, scored))
     info.logit_bias = _widen(info.logit_bias, scored.chains.shape[1])
     info.grammar_mask = None
     if batch.has_grammar:
@@ -104,3 +100,19 @@ def _adjust(batch: ScheduleBatch, sequences: Sequences, scored: Scored) -> None:
             barrier=None,
         )
     info.apply_logits_bias(scored.logits)
+
+
+def _outputs(batch: ScheduleBatch, sequences: Sequences, scored: Scored) -> penalties.Outputs:
+    """Before each place of each chain. The host may be one chain behind, so the device counts."""
+    rows = batch.req_pool_indices
+    sequences.write(rows, batch.seq_lens, scored.chains)  # the drawn tokens replace the drafted
+    starts = penalties.send([len(req.origin_input_ids) for req in batch.reqs], rows)
+    most = max(len(req.output_ids) for req in batch.reqs) + 2 * sequences.chain_tokens
+    spans, newest = sequences.span(starts, most)[:, None], scored.positions[..., None]
+    tokens = sequences.tokens[rows[:, None, None], spans.minimum(newest)]  # [requests, width, most]
+    owners = torch.arange(scored.chains.numel(), device=rows.device).repeat_interleave(
+        tokens.shape[2]
+    )
+    lengths = scored.positions - starts[:, None] + 1
+    counts = (spans <= newest).flatten()
+    return penalties.Outputs(owners, tokens.flatten().long(), counts, lengths.flatten())

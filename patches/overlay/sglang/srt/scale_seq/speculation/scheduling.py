@@ -99,3 +99,10 @@ def finish_at_first_stop(proceed: Callable[..., None], req: Any, num_new: int) -
         proceed(new_accepted_len=1)
         if req.finished() and req.finished_len is None:
             req.finished_len = len(req.output_ids)
+    count_only_kept_reasoning(req)
+
+
+def count_only_kept_reasoning(req: Any) -> None:
+    """A step's tokens may go on past the reply's end."""
+    if req.finished_len is not None:
+        req.reasoning_tokens = min(req.reasoning_tokens, req.finished_len)

@@ -126,7 +126,6 @@ class ChainWorker(BaseSpecWorker):
     def _prefill(self, batch: ScheduleBatch) -> GenerationBatchResult:
         self.sequences.admit(batch)
         self.draft.skip(batch.out_cache_loc)
-        sampling.prepare_prefill(batch, self.sequences)
         result = self.target_worker.forward_batch_generation(batch)
         # After a chunk that is not the last, the next `admit` writes over this.
         self.sequences.write(batch.req_pool_indices, batch.seq_lens, result.next_token_ids[:, None])

@@ -23,11 +23,11 @@ def admit(proceed: Callable[[], None], scheduler: Scheduler, request: Any) -> No
     state = weights_of(scheduler.tp_worker.model_runner)
     if state is None:
         return proceed()
-    state.close_round()
+    gap = state.admit_request()
     if released := scheduler.weight_updater.offload_tags:
         tags = ", ".join(sorted(released))
         problem = f"the memory of {tags} is released; call resume_memory_occupation."
-    elif gap := state.gap():
+    elif gap:
         problem = gap
     else:
         return proceed()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
-from sglang.srt.scale_seq.weights.state import WeightState
+from sglang.srt.scale_seq.weights.state import WeightState, weights_of
 from sglang.srt.scale_seq.weights.updater import (
     CheckedUpdater,
     Outcome,
@@ -57,14 +57,19 @@ class _SessionUpdater(CheckedUpdater):
 
     def begin_weight_update(self) -> None:
         """Plain weights need no unpacking, and quantized ones take no update."""
+        self.state.begin_session()
 
     def end_weight_update(self, *, run_post_load: bool) -> None:
         """sglang would quantize FP8 weights a second time."""
 
     def receive_weights_from_distributed(self, **given: Any) -> Any:
         """Some releases would receive as many tensors as the shortest list has, and succeed."""
-        _check_lengths(given["names"], given["dtypes"], given["shapes"])
-        return super().receive_weights_from_distributed(**given)
+        try:
+            _check_lengths(given["names"], given["dtypes"], given["shapes"])
+            return super().receive_weights_from_distributed(**given)
+        except Exception:
+            self.state.refuse(given["names"])
+            raise
 
     def load_weights_from_distributed(
         self, named_tensors: list[tuple[str, torch.Tensor]]
@@ -72,6 +77,13 @@ class _SessionUpdater(CheckedUpdater):
         return self.load_delivered(
             lambda updater: updater.load_weights_from_distributed(named_tensors)
         )
+
+
+def end_session(proceed: Callable[[], Any], manager: Any) -> Any:
+    reply, state = proceed(), weights_of(manager.tp_worker.model_runner)
+    if reply.success and state and (failure := state.end_session()):
+        reply.success, reply.message = False, f"Hidden Decoding: {failure}"
+    return reply
 
 
 def _check_lengths(names: list[str], dtypes: list[str], shapes: list[list[int]]) -> None:

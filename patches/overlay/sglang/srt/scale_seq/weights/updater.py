@@ -51,12 +51,36 @@ class _Inbox(nn.Module):
         self.tensors = tensors
 
 
+class _Inspector(nn.Module):
+    """Reads a checkpoint's tensors and keeps none."""
+
+    def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        for pair in tensors:
+            weights.check_finite([pair])
+
+
+class _Loader:
+    """Copies tensors in, and notes whether they changed the first table."""
+
+    def __init__(self, model: weights.Model) -> None:
+        self.model, self.changes_first_table = model, False
+
+    def __call__(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
+        weights.check_update(self.model, tensors)
+        self.copy(tensors)
+
+    def copy(self, tensors: list[tuple[str, torch.Tensor]]) -> None:
+        """They have been checked."""
+        self.changes_first_table |= weights.changes_first_table(self.model, dict(tensors))
+        weights.copy_in(self.model, tensors)
+
+
 class _Relay(nn.Module):
     """Passes each bucket on at once, since the checkpoint engine reuses its buffer."""
 
-    def __init__(self, load: Callable[[list[tuple[str, torch.Tensor]]], None]) -> None:
+    def __init__(self, model: weights.Model) -> None:
         super().__init__()
-        self.load = load
+        self.load = _Loader(model)
         self.names: set[str] = set()  # of every bucket, loaded or not
         self.loaded: set[str] = set()
 
@@ -105,12 +129,12 @@ class CheckedUpdater(WeightUpdater):
             return outcome
 
         old_path = self.model_config.model_path
-        problem = self._rehearse(open_files, _Inbox())
+        problem = self._rehearse(open_files, _Inspector())
         self.model_config.model_path = old_path
         if problem:
             return self._rejected(problem)
         load = functools.partial(super().update_weights_from_disk, model_path, load_format)
-        return self._commit(load, self.state.names)
+        return self._commit(load, self.state.names, _Loader(self.get_model()))
 
     def update_weights_from_tensor(
         self, named_tensors: Sealed, load_format: str | None = None
@@ -132,7 +156,7 @@ class CheckedUpdater(WeightUpdater):
             return self._rejected("the checkpoint engine needs a GPU; update from tensors")
         if problem := self._obstacle():
             return self._rejected(problem)
-        relay = _Relay(self.get_model().load_weights)
+        relay = _Relay(self.get_model())
         runner = SimpleNamespace(model=relay, server_args=self.get_model_runner().server_args)
         stand_in = {"get_model_runner": lambda: runner}
 
@@ -143,7 +167,7 @@ class CheckedUpdater(WeightUpdater):
                 return False, f"the bucket with {min(refused)} was refused ({message})"
             return success, message
 
-        return self._commit(stream, relay.names)
+        return self._commit(stream, relay.names, relay.load)
 
     def init_weights_update_group(self, *args: Any, **kwargs: Any) -> Outcome:
         if get_pp_group().world_size > 1:  # every stage would join under the same rank
@@ -162,16 +186,22 @@ class CheckedUpdater(WeightUpdater):
             return success, message
 
         if problem := self._rehearse(deliver_and_check, inbox):
+            # A rank that could not read the call has no names, and all must note the same.
+            names = _from_each_rank([str(name) for name, _ in inbox.tensors])
+            self.state.refuse(names[0] if all(names) else None)
             return self._rejected(problem)
+        loader = _Loader(model)
 
         def load() -> Outcome:
-            model.load_weights(inbox.tensors)
+            loader.copy(list(inbox.tensors))
             return True, "Succeeded to update model weights."
 
-        return self._commit(load, dict(inbox.tensors))
+        return self._commit(load, dict(inbox.tensors), loader)
 
-    def _commit(self, load: Callable[[], Outcome], names: Collection[str]) -> Outcome:
-        """`load` writes to the model, and cannot be undone. `names` is read after it."""
+    def _commit(
+        self, load: Callable[[], Outcome], names: Collection[str], loader: _Loader
+    ) -> Outcome:
+        """`load` writes to the model, and cannot be undone. The other two are read after it."""
         try:
             success, message = load()
             # The sender may write to its buffer as soon as it has the reply.
@@ -181,7 +211,9 @@ class CheckedUpdater(WeightUpdater):
         verdicts = _from_each_rank((success, message, bool(names)))
         problems = [message for success, message, _ in verdicts if not success]
         if not problems:
-            self.state.receive(names)
+            self.state.receive(names, any(_from_each_rank(loader.changes_first_table)))
+            if self.state.missing:
+                message += f" Requests get HTTP 503, as {self.state.gap()}"
             return True, message
         if not any(has_begun for _, _, has_begun in verdicts):
             return self._rejected(problems[0])
@@ -192,11 +224,9 @@ class CheckedUpdater(WeightUpdater):
         return _RELEASED if self.state.is_released else _objection.get()
 
     def _rejected(self, problem: str) -> Outcome:
-        serves = not (self.state.is_released or self.state.missing)
-        state = "The old weights are still serving" if serves else "No weight has changed"
-        return False, f"Hidden Decoding: {problem.rstrip('.')}. {state}."
+        return False, f"Hidden Decoding: {problem.rstrip('.')}. {self.state.after_refusal()}"
 
-    def _rehearse(self, deliver: Delivery, inbox: _Inbox) -> str | None:
+    def _rehearse(self, deliver: Delivery, inbox: nn.Module) -> str | None:
         """The first problem that any tensor-parallel rank has with the delivery."""
         stand_in = {"get_model": lambda: inbox, "update_model_fields": lambda *_, **__: None}
         try:
