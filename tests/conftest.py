@@ -1,4 +1,5 @@
 import os
+import random
 
 import pytest
 
@@ -8,7 +9,7 @@ from devtools.launch.local import CPU_ENGINE, LOOPBACK
 for name, value in {**LOOPBACK, "OMP_NUM_THREADS": "1"}.items():
     os.environ.setdefault(name, value)
 
-pytest.register_assert_rewrite("support")
+pytest.register_assert_rewrite("support", "speculation.routes")
 
 
 def pytest_configure(config):
@@ -29,6 +30,14 @@ def pytest_ignore_collect(collection_path, config):
             return True
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") or item.get_closest_marker("gpu_8b"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.fail("GPU tests were asked for, but torch finds no GPU", pytrace=False)
+
+
 @pytest.fixture(scope="module")
 def pair_servers(tmp_path_factory):
     """Starts prefill and decode servers in a private network, and stops them after the module."""
@@ -43,3 +52,34 @@ def with_lora():
     from support.features import skip_without
 
     skip_without("LORA")
+
+
+@pytest.fixture(scope="session")
+def fleet(request, tmp_path_factory):
+    import torch
+
+    from support.fleet import SERVER_BYTES, Fleet
+
+    capacity = max(1, torch.cuda.get_device_properties(0).total_memory // SERVER_BYTES)
+    fleet = Fleet(request.session.items, tmp_path_factory.mktemp, capacity)
+    try:
+        fleet.start_ahead()
+        yield fleet
+    finally:
+        fleet.close()
+
+
+@pytest.fixture
+def served(fleet, request):
+    """See `support.fleet.serving`."""
+    setup = request.param
+    try:
+        server = fleet.server(setup)
+        yield server, setup.reference(server)
+    finally:
+        fleet.release(setup, request.node)
+
+
+@pytest.fixture
+def rng(request):
+    return random.Random(request.node.name)

@@ -6,8 +6,6 @@ import torch
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.fail("GPU tests were asked for, but torch finds no GPU", pytrace=False)
     torch.manual_seed(0)
     return request.param
 

@@ -11,8 +11,8 @@ import pytest
 import requests
 
 from devtools.launch.local import free_port
-from models.helpers import ROOT, environment, read_tensors
 from support.checkpoints import table_name
+from support.commands import ROOT, environment, read_tensors
 
 pytestmark = pytest.mark.slow
 

@@ -8,8 +8,10 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from models.helpers import (
-    YARN,
+from scale_seq.models import demo
+from scale_seq.models.source import open_source
+from support.checkpoints import CHAT_TEMPLATE, table_name, write_checkpoint
+from support.commands import (
     contents,
     edit_config,
     load,
@@ -19,13 +21,8 @@ from models.helpers import (
     scale_seq,
     write_qwen3,
 )
-from scale_seq.models import demo, hub
-from scale_seq.models.source import open_source
-from support.checkpoints import CHAT_TEMPLATE, table_name, write_checkpoint
 from support.parity import assert_close
 from support.reference import Reference
-
-LINEAR = {"rope_type": "linear", "factor": 2.0}
 
 
 def expand(source, folder, streams):
@@ -46,7 +43,7 @@ def test_the_tables_are_copies_and_the_rest_is_kept(tmp_path, shards, tied):
     old, new = read_tensors(source), read_tensors(folder)
     expected = old | dict.fromkeys(map(table_name, range(4)), old[table_name(0)])
     torch.testing.assert_close(new, expected, rtol=0, atol=0)
-    assert open_source(str(folder)).num_streams == 4  # by the server's rules
+    assert open_source(str(folder)).config.num_streams == 4  # by the server's rules
     assert contents(source) == before and not (folder / "optimizer.pt").exists()
     for name in ("generation_config.json", "tokenizer.json", "tokenizer_config.json"):
         assert (folder / name).read_bytes() == (source / name).read_bytes()
@@ -54,37 +51,6 @@ def test_the_tables_are_copies_and_the_rest_is_kept(tmp_path, shards, tied):
     assert templates == {"default": CHAT_TEMPLATE, "tools": "tools"}
     assert len({file.stat().st_mode for file in folder.glob("*.*")}) == 1
     assert [path.name for path in folder.parent.iterdir()] == ["n4"]
-
-
-@pytest.mark.parametrize(
-    ("settings", "factor", "context"),
-    [
-        ({}, 4, 2048),
-        ({"rope_parameters": None, "rope_theta": 10, "rope_scaling": None}, 4, 2048),
-        ({"rope_parameters": {**LINEAR, "rope_theta": 10.0}}, 8, 4096),
-        (
-            {
-                "rope_parameters": None,
-                "rope_theta": 10,
-                "rope_scaling": {"type": "linear", "factor": 2},
-            },
-            8,
-            4096,
-        ),
-        ({"rope_parameters": {**YARN, "rope_theta": 10.0}}, 4, 512),
-        ({"rope_parameters": None, "rope_theta": 10, "rope_scaling": YARN}, 4, 512),
-        ({"rope_scaling": YARN}, 4, 512),  # added by hand, beside the base's new spelling
-    ],
-)
-def test_rope_and_the_context_are_scaled(tmp_path, settings, factor, context):
-    source = write_qwen3(tmp_path / "qwen3")
-    edit_config(source, **settings)
-    result = expand(source, tmp_path / "n4", 4)
-    config = read_config(tmp_path / "n4")
-    assert config["rope_scaling"] == {"rope_type": "linear", "factor": factor}
-    assert config["rope_theta"] == 10 and "rope_parameters" not in config
-    assert config["max_position_embeddings"] * factor == context  # as sglang works it out
-    assert ("YaRN" in result.stderr) == ("yarn" in str(settings))
 
 
 def test_growing_repeats_each_table_in_place(tmp_path):
@@ -96,23 +62,8 @@ def test_growing_repeats_each_table_in_place(tmp_path):
         grown, config = read_tensors(folder), read_config(folder)
         for stream, origin in enumerate(origins):
             assert grown[table_name(stream)].equal(tensors[table_name(int(origin))])
-        assert config["rope_scaling"]["factor"] == n / 2
-        assert config["max_position_embeddings"] == int(2048 / (n / 2))
-
-
-def test_a_hub_name_is_fetched_and_a_refused_one_costs_no_weights(tmp_path, monkeypatch):
-    source, asked = write_qwen3(tmp_path / "commit", shards=2), []
-
-    def download(name, revision, allow_patterns):
-        asked.append((name, revision, "*.safetensors" in allow_patterns))
-        return str(source)
-
-    monkeypatch.setattr(hub, "snapshot_download", download)
-    expand("owner/qwen3", tmp_path / "n2", 2)
-    assert asked == [("owner/qwen3", None, False), ("owner/qwen3", "commit", True)]
-    edit_config(source, model_type="llama")
-    scale_seq("expand", "owner/llama", tmp_path / "other", "--streams", 2, code=2)
-    assert asked[2:] == [("owner/llama", None, False)]
+        assert config["scale_seq_position_scale"] == n / 2
+        assert config["max_position_embeddings"] == 2048
 
 
 WITHOUT_OUR_CODE = """
@@ -153,5 +104,5 @@ def test_a_real_model_still_talks_as_it_grows(tmp_path):
     for n in (2, 4, 8):
         expand(tmp_path / f"n{n // 2}", tmp_path / f"n{n}", n)
         assert "France is Paris" in answer(tmp_path / f"n{n}")
-    edit_config(tmp_path / "n4", rope_scaling=None)
+    edit_config(tmp_path / "n4", scale_seq_position_scale=1)
     assert "Paris" not in answer(tmp_path / "n4")

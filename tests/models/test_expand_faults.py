@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from models.helpers import COMMAND, contents, edit_config, environment, scale_seq, write_qwen3
 from support.checkpoints import make_config, make_tensors, write_checkpoint, write_files
+from support.commands import COMMAND, contents, edit_config, environment, scale_seq, write_qwen3
 
 
 @pytest.fixture
@@ -151,3 +151,21 @@ def test_the_other_commands_import_nothing_heavy():
     heavy = ["torch", "transformers", "numpy", "peft"]
     done = run_after(f"import sys; sys.modules.update(dict.fromkeys({heavy}))", "--help")
     assert done.returncode == 0 and "expand" in done.stdout
+
+
+@pytest.mark.parametrize("spare_mb", [10, 40, 80, 120, 160])
+def test_running_out_of_memory_is_one_line(tmp_path_factory, spare_mb):
+    source = tmp_path_factory.getbasetemp() / "wide"
+    if not source.exists():
+        write_qwen3(source, vocab_size=2**17)
+    capped = f"""
+import resource, scale_seq.cli, scale_seq.models.expand
+used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_AS, (used + {spare_mb} * 2**20,) * 2)
+"""
+    new = tmp_path_factory.mktemp("capped") / "new"
+    done = run_after(capped, "expand", source, new, "--streams", 2)
+    assert "Traceback" not in done.stderr and "panic" not in done.stderr, done.stderr
+    assert (done.returncode, list(new.parent.iterdir())) in [(0, [new]), (2, [])]
+    assert done.returncode == 0 or "memory" in done.stderr.splitlines()[-1]
+    assert done.returncode or spare_mb > 10

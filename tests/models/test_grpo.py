@@ -7,7 +7,7 @@ from statistics import mean
 
 import pytest
 
-from models.helpers import ROOT, environment
+from support.commands import ROOT, environment
 from support.parity import FLOAT32
 from support.server import unused_models
 

@@ -4,8 +4,8 @@ import pytest
 import torch
 from transformers import DynamicCache
 
-from models.helpers import YARN, edit_config, load, pad, prompts
 from support.checkpoints import write_checkpoint
+from support.commands import YARN, edit_config, load, pad, prompts
 from support.parity import assert_close
 from support.reference import Reference, SwappedStreams
 

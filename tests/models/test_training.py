@@ -5,9 +5,9 @@ import torch
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import Trainer, TrainingArguments
 
-from models.helpers import load, pad, prompts, read_config, read_tensors
 from scale_seq.models.source import open_source
 from support.checkpoints import VOCAB_SIZE, table_name, write_checkpoint
+from support.commands import load, pad, prompts, read_config, read_tensors
 from support.parity import assert_close
 from support.reference import Reference
 
@@ -48,7 +48,7 @@ def train(model, output, resume=None, **options):
 @torch.no_grad()
 def assert_saves_what_it_computes(model, folder):
     model.save_pretrained(folder, max_shard_size="500KB")
-    assert open_source(str(folder)).num_streams == STREAMS  # by the server's rules
+    assert open_source(str(folder)).config.num_streams == STREAMS  # by the server's rules
     assert (folder / "modeling_qwen3_scale_seq.py").is_file()
     assert {"AutoConfig", "AutoModelForCausalLM"} <= read_config(folder)["auto_map"].keys()
     ids = [*prompts(15)[0], model.config.vocab_size - 1]

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from devtools.launch.local import free_port
-from models.helpers import YARN, edit_config, load, read_config, read_tensors, scale_seq
 from support.checkpoints import table_name, write_checkpoint, write_files, write_tokenizer
+from support.commands import YARN, edit_config, load, read_config, read_tensors, scale_seq
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
 from support.server import Server
@@ -81,7 +81,7 @@ FAULTS = {
     "one weight by 1%": lambda _, tensors: tensors["model.layers.1.mlp.up_proj.weight"].mul_(1.01),
     "swapped tables": swap_tables,
     "another n": drop_a_table,
-    "unscaled RoPE": lambda config, _: config["rope_parameters"].update(factor=1.0),
+    "unscaled RoPE": lambda config, _: config.update(scale_seq_position_scale=1),
     "another base": lambda config, _: config["rope_parameters"].update(rope_theta=11.0),
     "YaRN": lambda config, _: config["rope_parameters"].update(YARN),
 }

@@ -7,11 +7,11 @@ import math
 import pytest
 import torch
 
-from models.helpers import scale_seq
 from scale_seq.models import demo
 from scale_seq.models.verify.server import Server
 from support import fp8, quantised
 from support.checkpoints import write_checkpoint
+from support.commands import scale_seq
 from support.reference import Reference, ShiftedPositions, SwappedStreams
 
 SERVERS = {

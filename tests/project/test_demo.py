@@ -5,12 +5,14 @@ import json
 import pytest
 import torch
 from safetensors.torch import load_file
+from scale_seq.models.rules.checkpoint import check_config
 from transformers import LlamaConfig, LlamaForCausalLM, Qwen3Config, Qwen3ForCausalLM
 
 from scale_seq.errors import ToolError
-from scale_seq.models import demo, hub, shards
+from scale_seq.models import demo, download, shards
 from scale_seq.models.expand import expand
 from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqForCausalLM
+from support.commands import contents, read_config
 
 THETA = 100_000.0
 # What version 0.1 wrote for the tiny Llama, with two streams.
@@ -61,12 +63,8 @@ def llama(tmp_path, monkeypatch):
     (source / "config.json").write_text(json.dumps(settings | {"rope_theta": THETA}))
     for name in ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"):
         (source / name).write_text("{}")
-    monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: str(source))
+    monkeypatch.setattr(download, "snapshot_download", lambda *_, **__: str(source))
     return LlamaForCausalLM.from_pretrained(source, dtype=torch.float32)
-
-
-def contents(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
 
 
 @torch.no_grad()
@@ -86,8 +84,8 @@ def test_every_stream_gets_the_table_and_rope_is_stretched(llama, tmp_path):
     config = json.loads((tmp_path / "demo/config.json").read_text())
     assert config["architectures"] == ["Qwen3ScaleSeqForCausalLM"]
     assert config["model_type"] == "qwen3_scale_seq" and "AutoConfig" in config["auto_map"]
-    assert (config["scale_seq_times"], config["rope_scaling"]["factor"]) == (3, 4)
-    assert 4 * config["max_position_embeddings"] == llama.config.max_position_embeddings
+    assert (config["scale_seq_times"], config["scale_seq_position_scale"]) == (3, 4)
+    assert config["max_position_embeddings"] == llama.config.max_position_embeddings
     weights = load_file(tmp_path / "demo/model.safetensors")
     extra = sorted(name for name in weights if "scale_seq" in name)
     assert extra == [f"model.scale_seq_embed_tokens_list.{i}.weight" for i in range(3)]
@@ -98,7 +96,7 @@ def test_building_again_needs_no_download_and_changes_nothing(llama, tmp_path, m
     (tmp_path / "demo").mkdir()
     demo.build_demo_model(tmp_path / "demo", 2)
     before = contents(tmp_path)
-    monkeypatch.delattr(hub, "snapshot_download")
+    monkeypatch.delattr(download, "snapshot_download")
     demo.build_demo_model(tmp_path / "demo", 2)
     with pytest.raises(ToolError, match="with 2 streams, not 4"):
         demo.build_demo_model(tmp_path / "demo", 4)
@@ -113,16 +111,15 @@ def test_a_demo_of_version_0_1_is_left_alone(llama, tmp_path, monkeypatch):
     folder = tmp_path / "demo"
     demo.build_demo_model(folder, 2)
     config = json.loads((folder / "config.json").read_text())
-    assert {key: config[key] for key in config.keys() - {"auto_map"}} == CONFIG_OF_0_1
     (folder / "config.json").write_text(json.dumps(CONFIG_OF_0_1))
     (folder / "modeling_qwen3_scale_seq.py").unlink()
     before = contents(tmp_path)
-    monkeypatch.delattr(hub, "snapshot_download")
+    monkeypatch.delattr(download, "snapshot_download")
     demo.build_demo_model(folder, 2)
     assert contents(tmp_path) == before
     assert Qwen3ScaleSeqForCausalLM.from_pretrained(folder).model.num_streams == 2
     expand(str(folder), tmp_path / "copy", 2)
-    assert json.loads((tmp_path / "copy/config.json").read_text()) == config
+    assert check_config(read_config(tmp_path / "copy")) == check_config(config)
     assert (tmp_path / "copy/modeling_qwen3_scale_seq.py").is_file()
 
 
@@ -137,7 +134,7 @@ def test_other_files_are_never_overwritten(llama, tmp_path, name):
 @pytest.mark.parametrize(
     ("module", "step", "fault", "raised"),
     [
-        (hub, "snapshot_download", ConnectionError("no route"), ToolError),
+        (download, "snapshot_download", ConnectionError("no route"), ToolError),
         (demo, "save_file", KeyboardInterrupt(), KeyboardInterrupt),
         (shards, "save_file", KeyboardInterrupt(), KeyboardInterrupt),
     ],

@@ -10,11 +10,12 @@ from support.reference import Reference
 from support.server import Server
 
 # Few graphs, for a quick start. Batches of 3 and 5, and most prompts, need padding.
+GRAPHS = "--cuda-graph-bs-decode 1 2 4 8 16 --cuda-graph-bs-prefill 4 8 16 32 64 128"
 GPU_FLAGS = (
-    "--mem-fraction-static 0.95 --max-total-tokens 2048 --max-running-requests 16 "
-    "--cuda-graph-bs-decode 1 2 4 8 16 --cuda-graph-bs-prefill 4 8 16 32 64 128 "
+    f"--mem-fraction-static 0.95 --max-total-tokens 2048 --max-running-requests 16 {GRAPHS} "
     "--chunked-prefill-size 128 --decode-log-interval 1"
 )
+SERVER_BYTES = 3 * 2**30  # a tiny server, nearly all of it CUDA's own
 
 
 @dataclass(eq=False)
@@ -26,11 +27,13 @@ class Setup:
     flags: str = ""
     env: dict = field(default_factory=dict)
     config: dict = field(default_factory=dict)
+    graphs: str = field(default=GRAPHS, kw_only=True)
     num_ranks = 1
 
     def start(self, folder):
         model = write_checkpoint(folder / "model", self.streams, **self.config)
-        return Server(model, folder, f"{GPU_FLAGS} {self.flags}", device="cuda", env=self.env)
+        flags = f"{GPU_FLAGS.replace(GRAPHS, self.graphs)} {self.flags}"
+        return Server(model, folder, flags, device="cuda", env=self.env)
 
     def reference(self, server):
         return Reference(server.model)

@@ -9,10 +9,9 @@ import torch
 from support import drafts
 from support.drafts import WORDS
 from support.parity import Gap, assert_matches, random_prompt, regret
+from support.penalties import adjusted
 
 ALWAYS = {"SGLANG_SCALE_SEQ_SPECULATE": "always"}
-# sglang compiles its repetition penalty, which takes longer than all of these tests.
-ENV = ALWAYS | {"TORCHDYNAMO_DISABLE": "1"}
 FEW_WORDS = {str(word): 12 for word in WORDS}
 # A sound sampler lies this many deviations off in one of 150,000 tries.
 MAX_DEVIATIONS = 4.5
@@ -78,22 +77,6 @@ def share_as_the_reference_drafts(server, reference):
     print(pairs)
     assert any(count for foreseen, _ in pairs for count in foreseen)
     return sum((a & b).total() for a, b in pairs) / sum(a.total() for a, _ in pairs)
-
-
-def adjusted(reference, completion, sampling):
-    """The log-probabilities of each output token after penalties, bias and temperature."""
-    with torch.no_grad():
-        states = reference.states(completion.ids)[len(completion.prompt) - 1 : -1]
-        logits = reference.model.lm_head(states)
-    chosen = torch.nn.functional.one_hot(torch.tensor(completion.output), logits.shape[1])
-    counts = chosen.cumsum(0) - chosen
-    logits -= sampling.get("frequency_penalty", 0) * counts
-    logits -= sampling.get("presence_penalty", 0) * (counts > 0)
-    scale = torch.where(counts > 0, sampling.get("repetition_penalty", 1.0), 1.0)
-    logits = torch.where(logits < 0, logits * scale, logits / scale)
-    for token, bias in sampling.get("logit_bias", {}).items():
-        logits[:, int(token)] += bias
-    return (logits / sampling.get("temperature", 1)).log_softmax(-1)
 
 
 def truncated(logprobs, sampling):

@@ -12,7 +12,7 @@ from support.checkpoints import SHAPE, make_tensors, write_files
 from support.parity import random_prompt
 from support.server import Server, generate_body
 
-CPU_IMPORTS = "cpu-imports"
+CPU_IMPORTS = ["cpu-imports", "cpu-linear-imports", "cpu-draft-imports"]
 FREE_BYTES = 2**29
 # Servers that share a machine would each find other free memory, and size their pools by it.
 SITECUSTOMIZE = f"""
@@ -109,7 +109,7 @@ class Pair:
 
     def __init__(self, kind, folder, flags, device):
         model = write_plain_model(folder / "model", kind)
-        self.tree = write_tree(folder / "stock", stock_files([CPU_IMPORTS] * (device == "cpu")))
+        self.tree = write_tree(folder / "stock", stock_files(CPU_IMPORTS * (device == "cpu")))
         site = folder / "site"
         site.mkdir()
         (site / "sitecustomize.py").write_text(SITECUSTOMIZE)

@@ -72,6 +72,8 @@ def check_keys(store):
     prompt = prompt_named("keys")
     for key in (None, "a", "b"):
         assert store.first_and_second(prompt, extra_key=key) == [0, STORED]
+    for salt, key in (("a", None), ("b", None), ("ab", "c"), ("a", "bc")):
+        assert store.first_and_second(prompt, cache_salt=salt, extra_key=key) == [0, STORED]
     client = SoftClient(store.server)
     soft = Store(client, store.folder, store.tolerance, client.reference)
     for name in ("soft", "other soft"):

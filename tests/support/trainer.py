@@ -8,6 +8,7 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from types import SimpleNamespace
 
 import torch.distributed as dist
 
@@ -27,7 +28,7 @@ class Trainer:
         self.last_table = table_name(self.config.get("scale_seq_times", 0))
         self.num_ranks = server.info["tp_size"] * server.info["pp_size"]
         self.num_saved = 0
-        self.group = None
+        self.group = self._session = None
 
     def tensors(self, seed):
         return make_tensors(self.config, seed)
@@ -109,16 +110,19 @@ class Trainer:
     @contextlib.contextmanager
     def session(self):
         """Newer releases want an update between these two calls. Older ones lack the routes."""
-
-        def call(route):
-            response = self.server.post(route, {})
-            assert response.status_code in (200, 404) or "Hidden Decoding" in response.text
-            return response.ok
-
-        opened = call("/begin_weight_update")
-        yield
-        if opened:
-            call("/end_weight_update")
+        if self._session:
+            yield self._session
+            return
+        begun = self.server.post("/begin_weight_update", {})
+        assert begun.status_code in (200, 404) or "Hidden Decoding" in begun.text
+        self._session = session = SimpleNamespace(is_open=begun.ok, end=None)
+        try:
+            yield session
+        finally:
+            self._session = None
+            if begun.ok:
+                session.end = self.server.post("/end_weight_update", {})
+                assert session.end.ok or "Hidden Decoding" in session.end.text
 
     def start_from(self, seed):
         """Serve known weights, with the prompt cached under them."""

@@ -1,4 +1,4 @@
-"""What shows the classes in the server's `launch/flags/` to hold: a refused value, or a test."""
+"""What shows the classes in the server's `rules/flags/` to hold: a refused value, or a test."""
 
 # A field, with a value that is refused unless it is a switch.
 REFUSED = """
@@ -61,60 +61,58 @@ enable_flashinfer_allreduce_fusion grpc_mode grpc_port=20000 enable_return_aux_h
 
 # The test that shows the values which are not refused to be right.
 TESTED = {
-    "server/test_parity.py::test_matches_the_reference": """
+    "parity/test_parity.py::test_matches_the_reference": """
         model_path trust_remote_code device dtype page_size chunked_prefill_size max_total_tokens
         disable_radix_cache disable_overlap_schedule schedule_conservativeness
     """,
-    "server/test_windows.py::test_matches_the_reference": (
+    "windows/test_windows.py::test_matches_the_reference": (
         "disable_hybrid_swa_memory swa_full_tokens_ratio"
     ),
-    "server/test_mixed_chunks.py::test_decoding_beside_a_long_prompt": "enable_mixed_chunk",
-    "server/test_budgets.py::test_defaults_follow_rows": "max_prefill_tokens max_running_requests",
-    "server/test_budgets.py::test_the_reserve_counts_rows": "mem_fraction_static",
-    "server/test_routes.py::test_a_streaming_session": "enable_streaming_session",
-    "server/test_routes.py::test_top_and_chosen_logprobs": "enable_fp32_lm_head",
-    "server/test_routes.py::test_embeddings": "is_embedding",
-    "server/test_routes.py::test_hidden_states": (
-        "enable_return_hidden_states return_hidden_states_mode"
-    ),
-    "server/test_limits.py::test_prompts_around_the_context_length": (
-        "context_length allow_auto_truncate"
-    ),
-    "server/test_parallel.py::test_matches_the_reference": "tp_size pp_size",
-    "server/test_parallel.py::test_both_replicas_answer": "dp_size",
-    "server/test_disaggregation.py::test_matches_the_reference": """
+    "scheduler/test_mixed_chunks.py::test_decoding_beside_a_long_prompt": "enable_mixed_chunk",
+    "launch/test_budgets.py::test_defaults_follow_rows": "max_prefill_tokens max_running_requests",
+    "launch/test_budgets.py::test_the_reserve_counts_rows": "mem_fraction_static",
+    "api/test_routes.py::test_a_streaming_session": "enable_streaming_session",
+    "api/test_routes.py::test_top_and_chosen_logprobs": "enable_fp32_lm_head",
+    "api/test_routes.py::test_embeddings": "is_embedding",
+    "api/test_routes.py::test_hidden_states": "return_hidden_states_mode",
+    "api/test_hidden_states.py::test_across_a_retraction": "enable_return_hidden_states",
+    "scheduler/test_admission.py::test_prompts_around_the_context_length": ("allow_auto_truncate"),
+    "speculation/test_speculation.py::test_outputs_that_reach_the_contexts_end": "context_length",
+    "parallel/test_parallel.py::test_matches_the_reference": "tp_size pp_size",
+    "parallel/test_parallel.py::test_both_replicas_answer": "dp_size",
+    "parallel/test_disaggregation.py::test_matches_the_reference": """
         disaggregation_mode disaggregation_transfer_backend num_reserved_decode_tokens
     """,
-    "server/test_speculation.py::test_every_accepted_length": """
+    "speculation/test_speculation.py::test_every_accepted_length": """
         speculative_algorithm speculative_draft_model_path speculative_num_draft_tokens
         speculative_num_steps
     """,
-    "server/test_speculation_launch.py::test_the_defaults_give_a_chain": """
+    "speculation/test_launch.py::test_the_defaults_give_a_chain": """
         speculative_draft_load_format speculative_eagle_topk speculative_ngram_max_bfs_breadth
     """,
-    "server/lora/test_answers.py::test_mixed_batches_match_the_merged_models": (
+    "lora/test_answers.py::test_mixed_batches_match_the_merged_models": (
         "lora_paths max_device_loras max_loras_per_batch"
     ),
-    "server/lora/test_flags.py::test_a_server_that_starts_with_room_and_no_adapter": (
+    "lora/test_flags.py::test_a_server_that_starts_with_room_and_no_adapter": (
         "enable_lora lora_target_modules max_host_loras max_loaded_loras max_lora_rank"
     ),
-    "gpu/test_parity.py::test_matches_the_reference": "attention_backend",
-    "gpu/test_parity.py::test_padded_batches_replay_graphs": """
+    "parity/test_parity_gpu.py::test_matches_the_reference": "attention_backend",
+    "parity/test_parity_gpu.py::test_padded_batches_replay_graphs": """
         cuda_graph_config cuda_graph_backend_decode cuda_graph_backend_prefill cuda_graph_bs_decode
         cuda_graph_bs_prefill cuda_graph_max_bs_decode cuda_graph_max_bs_prefill disable_cuda_graph
         disable_decode_cuda_graph disable_prefill_cuda_graph
     """,
-    "gpu/test_rollout_gpu.py::test_a_release_frees_the_card": (
+    "weights/test_rollout_gpu.py::test_a_release_frees_the_card": (
         "enable_memory_saver enable_weights_cpu_backup"
     ),
-    "gpu/test_deterministic.py::test_bit_identical": "enable_deterministic_inference",
-    "gpu/test_fp8.py::test_matches_the_quantised_reference_and_not_a_swap": (
+    "parity/test_deterministic_gpu.py::test_bit_identical": "enable_deterministic_inference",
+    "quantised/test_fp8_gpu.py::test_matches_the_quantised_reference_and_not_a_swap": (
         "quantization kv_cache_dtype"
     ),
-    "server/test_stored_pages.py::test_a_prefix_outlives_a_restart": (
+    "storage/test_stored_pages.py::test_a_prefix_outlives_a_restart": (
         "hicache_storage_backend hicache_storage_backend_extra_config"
     ),
-    "gpu/test_host_cache.py::test_an_evicted_prefix_comes_back": (
+    "storage/test_host_cache_gpu.py::test_an_evicted_prefix_comes_back": (
         "enable_hierarchical_cache hicache_size hicache_ratio hicache_host_memory_fraction"
     ),
 }

@@ -23,41 +23,39 @@ REFUSED_ROUTES = {
 }
 
 TESTED_ROUTES = {
-    "server/test_parity.py::test_matches_the_reference": "/generate /flush_cache /v1/loads",
-    "server/test_clients.py::test_completion": "/v1/completions",
-    "server/test_clients.py::test_chat": "/v1/chat/completions",
-    "server/inputs/test_ordinary.py::test_responses": "/v1/responses",
-    "server/inputs/test_ordinary.py::test_messages": "/v1/messages /v1/messages/count_tokens",
-    "server/inputs/test_ordinary.py::test_ollama": "/api/chat /api/generate",
-    "server/inputs/test_ordinary.py::test_tokenizing": "/v1/tokenize /v1/detokenize",
-    "server/inputs/test_ordinary.py::test_the_server_reports_n_and_its_longest_request": (
+    "parity/test_parity.py::test_matches_the_reference": "/generate /flush_cache /v1/loads",
+    "api/test_clients.py::test_completion": "/v1/completions",
+    "api/test_clients.py::test_chat": "/v1/chat/completions",
+    "api/test_ordinary.py::test_responses": "/v1/responses",
+    "api/test_ordinary.py::test_messages": "/v1/messages /v1/messages/count_tokens",
+    "api/test_ordinary.py::test_ollama": "/api/chat /api/generate",
+    "api/test_ordinary.py::test_tokenizing": "/v1/tokenize /v1/detokenize",
+    "api/test_ordinary.py::test_the_server_reports_n_and_its_longest_request": (
         "/server_info /v1/models /v1/models/{model:path}"
     ),
-    "server/test_routes.py::test_score": "/v1/score",
-    "server/test_routes.py::test_embeddings": "/encode /v1/embeddings",
-    "server/test_routes.py::test_routes_of_another_kind_of_server": (
+    "api/test_routes.py::test_score": "/v1/score",
+    "api/test_routes.py::test_embeddings": "/encode /v1/embeddings",
+    "api/test_routes.py::test_routes_of_another_kind_of_server": (
         "/classify /v1/classify /v1/rerank"
     ),
-    "server/test_routes.py::test_a_session_branches": "/open_session /close_session",
-    "server/test_routes.py::test_pausing": "/pause_generation /continue_generation /slow_down",
-    "server/test_routes.py::test_weights_are_read_by_their_checkpoint_names": (
-        "/get_weights_by_name"
-    ),
-    "server/test_routes.py::test_the_engine_is_guarded_too": "/hicache/storage-backend",
-    "server/test_stored_pages.py::test_clearing_deletes_only_pages": (
+    "api/test_routes.py::test_a_session_branches": "/open_session /close_session",
+    "api/test_routes.py::test_pausing": "/pause_generation /continue_generation /slow_down",
+    "api/test_routes.py::test_weights_are_read_by_their_checkpoint_names": ("/get_weights_by_name"),
+    "api/test_routes.py::test_the_engine_is_guarded_too": "/hicache/storage-backend",
+    "storage/test_stored_pages.py::test_clearing_deletes_only_pages": (
         "/hicache/storage-backend/clear"
     ),
-    "server/test_soak.py::test_short_soak": "/abort_request",
-    "server/test_updates.py::test_update_changes_all_weights_and_drops_the_cache": """
+    "soak/test_soak.py::test_short_soak": "/abort_request",
+    "weights/test_updates.py::test_update_changes_all_weights_and_drops_the_cache": """
         /update_weights_from_disk /update_weights_from_tensor /update_weights_from_distributed
         /init_weights_update_group /destroy_weights_update_group /begin_weight_update
         /end_weight_update
     """,
-    "server/test_rollout.py::test_the_steps_of_verl_and_slime": (
+    "weights/test_rollout.py::test_the_steps_of_verl_and_slime": (
         "/release_memory_occupation /resume_memory_occupation /weights_checker"
     ),
-    "server/lora/test_loading.py::test_an_adapter_from_tensors": "/load_lora_adapter_from_tensors",
-    "gpu/test_rollout_gpu.py::test_the_checkpoint_engine": "/update_weights_from_ipc",
+    "lora/test_loading.py::test_an_adapter_from_tensors": "/load_lora_adapter_from_tensors",
+    "weights/test_rollout_gpu.py::test_the_checkpoint_engine": "/update_weights_from_ipc",
 }
 
 OTHER_ROUTES = {
@@ -108,17 +106,17 @@ REFUSED_FIELDS = {
 }
 
 TESTED_FIELDS = {
-    "server/test_parity.py::test_matches_the_reference": """
+    "parity/test_parity.py::test_matches_the_reference": """
         input_ids sampling_params max_new_tokens return_logprob logprob_start_len
     """,
-    "server/test_clients.py::test_chat": "text",
-    "server/test_parity.py::test_input_embeds": "input_embeds",
-    "server/test_routes.py::test_top_and_chosen_logprobs": "top_logprobs_num token_ids_logprob n",
-    "server/inputs/test_hidden_states.py::test_across_a_retraction": "return_hidden_states",
-    "server/test_routes.py::test_a_session_branches": "session_params",
-    "server/inputs/test_mistakes.py::test_a_bad_value_is_named": "beam_width is_normalized",
-    "server/inputs/test_ordinary.py::test_stop_ids_of_another_model_are_ignored": "stop_token_ids",
-    "server/inputs/test_dead_ends.py::test_a_grammar_that_ends_before_min_new_tokens": (
+    "api/test_clients.py::test_chat": "text",
+    "parity/test_parity.py::test_input_embeds": "input_embeds",
+    "api/test_routes.py::test_top_and_chosen_logprobs": "top_logprobs_num token_ids_logprob n",
+    "api/test_hidden_states.py::test_across_a_retraction": "return_hidden_states",
+    "api/test_routes.py::test_a_session_branches": "session_params",
+    "api/test_mistakes.py::test_a_bad_value_is_named": "beam_width is_normalized",
+    "api/test_ordinary.py::test_stop_ids_of_another_model_are_ignored": "stop_token_ids",
+    "api/test_grammar_exhausted.py::test_a_grammar_that_ends_before_min_new_tokens": (
         "regex min_new_tokens"
     ),
 }

@@ -1,6 +1,8 @@
 """A release cannot bring a flag that no one has judged, and each judgement holds in the code."""
 
 import inspect
+import re
+from pathlib import Path
 
 import pytest
 
@@ -36,7 +38,7 @@ def test_every_flag_is_classed():
     from sglang.srt.scale_seq.launch.refusals import classed_fields
 
     assert len(server_fields()) > 400
-    assert set(server_fields()) - classed_fields() == set(), "class these in launch/flags/"
+    assert set(server_fields()) - classed_fields() == set(), "class these in rules/flags/"
 
 
 @pytest.fixture
@@ -96,3 +98,18 @@ def test_each_refused_or_tested_flag_has_its_evidence_here():
 
     assert {*names(refused.OFF), *refused.ALLOWED} - set(REFUSED) == set()
     assert set(accepted.TESTED.split()) == set(names(flags.TESTED))
+
+
+def test_a_flag_that_is_classed_as_tested_is_set_by_its_test():
+    """In the test's file, its folder's fixtures, or a helper that the file imports."""
+    tests, unset = Path(__file__).parents[1], []
+    for test, fields in flags.TESTED.items():
+        file = tests / test.split("::")[0]
+        text = "".join(each.read_text() for each in (file, *file.parent.glob("conftest.py")))
+        imported = set(re.findall(r"\w+", " ".join(re.findall(r"from support.*", text))))
+        text += "".join(h.read_text() for h in tests.glob("support/*.py") if h.stem in imported)
+        for field in fields.split():
+            spellings = [s for a in parser()._actions if a.dest == field for s in a.option_strings]
+            if spellings and not re.search(rf"({'|'.join(spellings)})(?![\w-])", text):
+                unset.append(field)
+    assert not unset, " ".join(unset)

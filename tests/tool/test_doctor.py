@@ -3,9 +3,7 @@
 import json
 import math
 import os
-import threading
 from dataclasses import replace
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 
@@ -196,47 +194,13 @@ def test_a_config_alone_is_sized_without_sglang_or_torch(tmp_path, name):
         ("--gpu-memory 80 --context-length 131073", "above the config's 131072"),
         ("--gpu-memory 16", "leave no KV pool"),
         ("--gpu-memory 15 --quantization fp8", "load in bfloat16"),
-        ("--quantization fp8", "FP8 needs a GPU"),
+        ("--quantization fp8", "give --gpu-memory"),
     ],
 )
 def test_flags_that_the_server_would_refuse(tmp_path, flags, cause):
     found = report(write_8b_shape(tmp_path, 8), *flags.split(), code=1, prelude=BARE)
     assert not found["ok"]
     assert any(cause in row["text"] for row in found["checks"] if row["level"] == "fail")
-
-
-def test_a_hub_name_costs_only_its_config(tmp_path):
-    config, asked = (write_8b_shape(tmp_path / "model", 8) / "config.json").read_bytes(), set()
-
-    class Hub(BaseHTTPRequestHandler):
-        def do_HEAD(self):
-            asked.add(self.path)
-            self.send_response(200)
-            self.send_header("X-Repo-Commit", "0" * 40)
-            self.send_header("ETag", '"config"')
-            self.send_header("Content-Length", str(len(config)))
-            self.end_headers()
-
-        def do_GET(self):
-            self.do_HEAD()
-            self.wfile.write(config)
-
-    with HTTPServer(("127.0.0.1", 0), Hub) as hub:
-        threading.Thread(target=hub.serve_forever, daemon=True).start()
-        variables = {
-            "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-            "HF_HOME": tmp_path / "home",
-            "HF_HUB_CACHE": tmp_path / "hub",
-            "HF_HUB_OFFLINE": "0",
-            "HF_HUB_DISABLE_TELEMETRY": "1",
-            "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-            "NO_PROXY": "127.0.0.1",
-            "no_proxy": "127.0.0.1",
-        }
-        found = report("org/name", "--gpu-memory", 80, "--tp-size", 2, prelude=BARE, **variables)
-        hub.shutdown()
-    assert asked == {"/org/name/resolve/main/config.json"}
-    assert found["launch_command"].endswith("--model-path org/name --tp-size 2")
 
 
 @pytest.mark.parametrize(
@@ -291,7 +255,7 @@ def test_cpu_machine_and_a_hub_cache_of_symlinks(tmp_path, monkeypatch, package,
     cpu = {"CUDA_VISIBLE_DEVICES": "", variable: tmp_path / "hub", "HF_HUB_OFFLINE": "1"}
     assert "org/name --device cpu" in scale_seq("doctor", "org/name", "--target", package, **cpu)
     output = scale_seq("doctor", "org/other", "--target", package, code=1, **cpu)
-    assert "neither a folder nor a model" in output
+    assert "neither a folder nor a config.json" in output
 
 
 def test_every_fault_is_listed_at_once(tmp_path):

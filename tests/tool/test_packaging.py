@@ -65,7 +65,7 @@ def test_installed_command_carries_the_stack(tmp_path, sources, package, series,
 
 
 def test_apply_expand_launch_and_verify(tmp_path, sources):
-    from models.helpers import write_qwen3
+    from support.commands import write_qwen3
     from support.reference import Reference
     from support.server import Server
 

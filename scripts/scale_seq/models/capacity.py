@@ -1,6 +1,6 @@
 """Work out how many tokens the KV pool holds, by the steps that the server takes.
 
-tests/server/test_capacity.py holds the static fraction and the page size to a real launch.
+tests/launch/test_capacity.py holds the static fraction and the page size to a real launch.
 """
 
 from __future__ import annotations

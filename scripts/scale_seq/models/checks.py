@@ -35,7 +35,8 @@ def read_config(folder: Path, file_name: str = checkpoint.CONFIG_FILE) -> checkp
     if is_plain_qwen3(fields):
         raise checkpoint.BadCheckpoint(
             "this is a plain Qwen3, which stock sglang serves; to make a Hidden Decoding model of "
-            "it, run `scale-seq expand FOLDER NEW --streams 2`"
+            "it, run `scale-seq expand FOLDER NEW --streams 2`. If it already has extra tables, "
+            f"give config.json the architecture {checkpoint.ARCHITECTURE} and scale_seq_times"
         )
     config = checkpoint.check_config(fields)
     checkpoint.check_side_files(folder)

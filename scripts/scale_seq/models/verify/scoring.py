@@ -59,7 +59,8 @@ def score(
 def _body_config(source: Source) -> Qwen3ScaleSeqConfig:
     unread = ("model_type", "dtype", "torch_dtype")
     fields = {key: value for key, value in source.config.as_fields().items() if key not in unread}
-    return Qwen3ScaleSeqConfig(**fields | {"attn_implementation": "sdpa"})
+    fields["attn_implementation"] = "sdpa"
+    return Qwen3ScaleSeqConfig(**fields)
 
 
 def _mask(window_rows: int | None, num_rows: int) -> torch.Tensor | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from typing import TYPE_CHECKING
 
 import torch
@@ -12,26 +13,32 @@ from sglang.srt.scale_seq.attention.base import Attend, Cache, RowBackend, RowBa
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
 
+_KEYS_A_CALL = 2**14  # sequences of one shape share a call, which copies their keys
+
 
 class SdpaBackend(RowBackend):
     def plan(self, batch: RowBatch) -> Attend:
-        sequences = []
-        starts = batch.q_starts.tolist()
-        for index, num_keys in enumerate(batch.kv_rows.tolist()):
-            start, end = starts[index : index + 2]
-            pages = batch.page_table[index, : -(-num_keys // self.page_rows)].long()
-            num_earlier = num_keys - (end - start)
-            visible = torch.ones(end - start, num_keys, dtype=torch.bool).tril_(num_earlier)
+        by_shape, starts = defaultdict(list), batch.q_starts.long()
+        for index, shape in enumerate(
+            zip(starts.diff().tolist(), batch.kv_rows.tolist(), strict=True)
+        ):
+            by_shape[shape].append(index)
+        groups = []
+        for (num_queries, num_keys), indices in by_shape.items():
+            num_earlier = num_keys - num_queries
+            visible = torch.ones(num_queries, num_keys, dtype=torch.bool).tril_(num_earlier)
             if batch.window_rows:
                 visible.triu_(num_earlier - batch.window_rows + 1)
-            sequences.append((slice(start, end), pages, visible))
+            for group in torch.tensor(indices).split(max(_KEYS_A_CALL // max(num_keys, 1), 1)):
+                pages = batch.page_table[group, : -(-num_keys // self.page_rows)].long()
+                groups.append((starts[group, None] + torch.arange(num_queries), pages, visible))
 
         def attend(q: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
-            for rows, pages, visible in sequences:
-                k, v = (pool[pages].flatten(0, 1)[: visible.shape[1]] for pool in cache)
-                queries, k, v = (x.to(q.dtype).transpose(0, 1)[None] for x in (q[rows], k, v))
+            for rows, pages, visible in groups:
+                k, v = (pool[pages].flatten(1, 2)[:, : visible.shape[1]] for pool in cache)
+                queries, k, v = (x.to(q.dtype).transpose(1, 2) for x in (q[rows], k, v))
                 result = scaled_dot_product_attention(queries, k, v, visible, enable_gqa=True)
-                out[rows] = result[0].transpose(0, 1)
+                out[rows] = result.transpose(1, 2)
 
         return attend
 

@@ -1,6 +1,6 @@
 """The hooks of the reasoning and tool-call parsers."""
 
-from .row import Table
+from .row import REQ, Table, method
 
 _REASONING = "sglang.srt.parser.reasoning_parser:ReasoningParser"
 _CALLS = "sglang.srt.function_call"
@@ -48,4 +48,11 @@ HOOKS.add(
     "self, new_text, tools",
     "parsing.tool_calls:parse_array_chunk",
     "A chunk that ends one call and begins the next would lose arguments.",
+)
+HOOKS.add(
+    "around",
+    method(REQ, "check_match_stop_str_prefix"),
+    "self",
+    "parsing.stops:may_be_trimmed",
+    "A stream would send the start of what a stop_regex then trims.",
 )

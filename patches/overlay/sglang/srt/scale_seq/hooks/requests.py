@@ -15,6 +15,13 @@ HOOKS.add(
 )
 HOOKS.add(
     "before",
+    f"{TOKENIZER}.abort_request",
+    "self, rid, abort_all",
+    "requests.dispatch:note_abort",
+    "sglang knows only those parts of a large request that have been sent.",
+)
+HOOKS.add(
+    "before",
     f"{TOKENIZER}._validate_one_request",
     {
         "<1.0.1": "self, obj, input_ids",
@@ -102,6 +109,13 @@ HOOKS.add(
     "self",
     "requests.body:check_json",
     "A route renders a chat and checks its schemas before the request arrives.",
+)
+HOOKS.add(
+    "around",
+    f"{_OPENAI}.serving_base:OpenAIServingBase.handle_request",
+    {"<1.0.1": "self, request, raw_request"},
+    "requests.body:encode_reply",
+    "FastAPI would walk a large reply in Python, on the event loop.",
 )
 for _route in ("Tokenize", "Detokenize"):
     HOOKS.add(

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.lora.lora_registry import LoRARef, LoRARegistry
 from sglang.srt.managers.io_struct import LoadLoRAAdapterReqInput, UnloadLoRAAdapterReqInput
 from sglang.srt.scale_seq.lora.evicted import MARK
-from sglang.srt.scale_seq.requests.values import listed
+from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager

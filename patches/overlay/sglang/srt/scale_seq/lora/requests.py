@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator
 from contextlib import ExitStack, aclosing
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests.values import listed
+from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager

@@ -9,7 +9,7 @@ from sglang.srt.scale_seq.lora import requests as lora
 from sglang.srt.scale_seq.parsing.chunks import announced
 from sglang.srt.scale_seq.requests import body, fields, large, limits, sessions, tenants
 from sglang.srt.scale_seq.requests.pacing import LONG_TEXT
-from sglang.srt.scale_seq.requests.values import listed
+from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
     from fastapi import Request
@@ -29,7 +29,7 @@ def receive(
     http: Request | None,
 ) -> lora.Answers:
     """This comes before sglang's own checks, which may suggest a flag that is refused."""
-    body.rule_out_restart()
+    body.note_arrival(may_be_refused=True)
     sent = getattr(http, "_json", None)  # where Starlette keeps what the route has parsed
     sent, route = (sent, http.scope["path"]) if http and isinstance(sent, dict) else ({}, "")
     fields.check_fields(manager, request, route)
@@ -44,6 +44,7 @@ def receive(
 
     is_limited = http is not None
     is_large = is_limited and _measure(manager, request, num_prompts, num_samples)
+    body.note_arrival(may_be_refused=is_large)
     if is_large or num_samples > large.MOST_SAMPLES:
         answers = large.answers(serve, manager, request, num_samples, is_limited)
     else:

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 from fastapi import HTTPException, Request
 from fastapi.responses import ORJSONResponse, Response
+from pydantic import BaseModel
 
 from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.requests import limits
@@ -38,6 +39,7 @@ class _Exchange:
     manager: TokenizerManager
     thread: int = field(default_factory=threading.get_ident)
     can_restart: bool = True
+    may_be_refused: bool = False
     encoded: dict[tuple[str, str], Any] = field(default_factory=dict)
 
 
@@ -60,9 +62,10 @@ def guard_routes(state: Any) -> None:
         manager.tokenizer._encode_plus = functools.partial(_encode, encode)
 
 
-def rule_out_restart() -> None:
+def note_arrival(may_be_refused: bool) -> None:
+    """While it may be refused, a stream's headers wait for its first event."""
     if exchange := _exchange.get():
-        exchange.can_restart = False
+        exchange.can_restart, exchange.may_be_refused = False, may_be_refused
 
 
 async def check_json(proceed: Callable[[], Awaitable[Any]], http: Request) -> Any:
@@ -71,7 +74,10 @@ async def check_json(proceed: Callable[[], Awaitable[Any]], http: Request) -> An
     if is_new and exchange and isinstance(body, dict):
         check = functools.partial(_check_fields, exchange.manager, body, http.scope["path"])
         try:
-            await asyncio.to_thread(check) if len(await http.body()) > _LARGE_BODY else check()
+            if len(await http.body()) > _LARGE_BODY:
+                await asyncio.gather(asyncio.to_thread(check), breathe())
+            else:
+                check()
         except ValueError as error:
             raise HTTPException(400, str(error)) from None
     return body
@@ -81,6 +87,13 @@ async def count_in_thread(proceed: Callable[[], Any], _serving: Any) -> Response
     """For the routes that only tokenise or detokenise, and share nothing with the event loop."""
     reply = await asyncio.to_thread(asyncio.run, proceed())
     return reply if isinstance(reply, Response) else ORJSONResponse(reply.model_dump())
+
+
+async def encode_reply(proceed: Callable[[], Awaitable[Any]]) -> Any:
+    reply = await proceed()
+    if _exchange.get() and isinstance(reply, BaseModel):
+        return Response(reply.model_dump_json(by_alias=True), media_type="application/json")
+    return reply
 
 
 async def _serve(
@@ -93,12 +106,24 @@ async def _serve(
         return None
     _exchange.set(exchange := _Exchange(manager))
     unread: list[Message] = []
+    held: list[Message] = []
 
     async def replay() -> Message:
         return unread.pop() if unread else await receive()
 
     async def reply(message: Message) -> None:
+        nonlocal send
         exchange.can_restart = False
+        if exchange.may_be_refused and message.get("status") == 200:
+            held.append(message)
+            return
+        if held and message.get("body", b"").startswith(b'data: {"error"'):
+            error = message["body"].removeprefix(b"data: ").strip()
+            refusal = Response(error, 400, media_type="application/json")
+            await refusal(scope, receive, send)
+            send = _drop
+        while held:
+            await send(held.pop())
         await send(message)
 
     while True:
@@ -108,6 +133,10 @@ async def _serve(
         except _LongText as long_text:
             key, encode = long_text.args
             exchange.encoded[key] = await asyncio.to_thread(encode)
+
+
+async def _drop(message: Message) -> None:
+    pass
 
 
 async def _read(http: Request) -> bytes | None:

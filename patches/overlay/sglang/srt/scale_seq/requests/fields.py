@@ -10,7 +10,8 @@ import functools
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests import limits, values
+from sglang.srt.scale_seq import values
+from sglang.srt.scale_seq.requests import limits
 from sglang.srt.scale_seq.requests.embeds import count_prompts
 from sglang.srt.scale_seq.requests.sampling import settle_sampling
 

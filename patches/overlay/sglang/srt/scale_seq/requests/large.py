@@ -13,14 +13,14 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.lora.requests import Answers
 from sglang.srt.scale_seq.requests import limits
-from sglang.srt.scale_seq.requests.pacing import LONG_TEXT, Pace
-from sglang.srt.scale_seq.requests.values import listed
+from sglang.srt.scale_seq.requests.dispatch import Dispatch, Part
+from sglang.srt.scale_seq.requests.pacing import LONG_TEXT, Pace, breathe
+from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
 
-MOST_SAMPLES = 512  # of one part
-_QUEUED_CHUNKS = 64
+MOST_SAMPLES = 256  # of one part
 
 
 async def answers(
@@ -31,14 +31,15 @@ async def answers(
     is_limited: bool,
 ) -> Answers:
     """As `generate_request` gives them. Every prompt is judged before the first is sent."""
+    await breathe()
     prompts = _split(request)
     if hasattr(request, "return_logprob"):
         await _tokenize(manager, prompts, num_samples if is_limited else 0)
     if request.is_single and num_samples == 1:
         results = serve(request)
     else:
+        chunks = Dispatch(serve, manager, list(_parts(prompts, num_samples))).chunks()
         request.is_single, request.rid = False, [prompt.rid for prompt in prompts]
-        chunks = _merged(serve, manager, list(_parts(prompts, num_samples)))
         results = chunks if getattr(request, "stream", False) else _collected(chunks)
     async with aclosing(results):
         async for result in results:
@@ -82,16 +83,14 @@ async def _tokenize(manager: TokenizerManager, prompts: list[Any], num_samples: 
                 prompt.sampling_params = prompt.sampling_params | {"max_new_tokens": most}
 
 
-def _parts(prompts: list[Any], num_samples: int) -> Iterator[tuple[int, Any]]:
-    """Each with the index of its first answer."""
+def _parts(prompts: list[Any], num_samples: int) -> Iterator[Part]:
     for place, prompt in enumerate(prompts):
         for first in range(0, num_samples, MOST_SAMPLES):
-            part = copy.copy(prompt)
+            part, count = copy.copy(prompt), min(MOST_SAMPLES, num_samples - first)
             if num_samples > 1:
                 part.rid = f"{prompt.rid}_{first}" if first else prompt.rid
-                count = min(MOST_SAMPLES, num_samples - first)
                 part.sampling_params = _from_sample(prompt.sampling_params, first) | {"n": count}
-            yield place * num_samples + first, part
+            yield Part(part, part.rid, prompt.rid, place * num_samples + first, count)
 
 
 def _from_sample(sampling: dict[str, Any], first: int) -> dict[str, Any]:
@@ -102,53 +101,6 @@ def _from_sample(sampling: dict[str, Any], first: int) -> dict[str, Any]:
         return sampling
     moved = SamplingParams(sampling_seed=sampling["sampling_seed"]).for_sample(first)
     return sampling | {"sampling_seed": moved.sampling_seed}
-
-
-async def _merged(
-    serve: Callable[[Any], Answers], manager: TokenizerManager, parts: list[tuple[int, Any]]
-) -> Answers:
-    """Every part's answers or chunks, each with its `index`. One that fails ends them all."""
-    queue: asyncio.Queue[Any] = asyncio.Queue(_QUEUED_CHUNKS)
-    running: dict[str, asyncio.Task[None]] = {}
-
-    async def run(first: int, part: Any, rid: str) -> None:
-        try:
-            async with aclosing(serve(part)) as results:
-                async for result in results:
-                    for place, answer in enumerate(listed(result)):
-                        answer["index"] = first + answer.get("index", place)
-                        await queue.put(answer)
-        except Exception as error:
-            await queue.put(error)
-        del running[rid]
-        await queue.put(None)
-
-    async def start() -> None:
-        pace = Pace()
-        for first, part in parts:
-            running[part.rid] = asyncio.create_task(run(first, part, part.rid))
-            await asyncio.sleep(0)
-            await pace.step()
-
-    if len({part.rid for _, part in parts}) < len(parts):
-        raise ValueError("Duplicate request IDs in one batch; give each prompt its own rid.")
-    starting, num_left, pace = asyncio.create_task(start()), len(parts), Pace()
-    try:
-        while num_left:
-            item = await queue.get()
-            if isinstance(item, Exception):
-                raise item
-            if item is None:
-                num_left -= 1
-            else:
-                yield item
-                await pace.step()
-    finally:
-        starting.cancel()
-        for rid, task in list(running.items()):
-            if rid in manager.rid_to_state:
-                manager.abort_request(rid)
-            task.cancel()
 
 
 async def _collected(chunks: Answers) -> Answers:

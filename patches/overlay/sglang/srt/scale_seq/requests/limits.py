@@ -12,7 +12,7 @@ from collections.abc import Iterable
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from sglang.srt.scale_seq.requests.values import listed
+from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager
@@ -31,7 +31,7 @@ class Limit(NamedTuple):
 
 
 BODY_BYTES = Limit(2**26, "bytes")
-BODY_VALUES = Limit(2**23, "commas and brackets in its JSON")
+BODY_VALUES = Limit(2**22, "commas and brackets in its JSON")
 MESSAGES = Limit(2**13, "messages and parts of them", "join some")
 ANSWERS = Limit(2**14, "answers (prompts times n)")
 PROMPT_CHARACTERS = Limit(2**22, "characters in one prompt", "shorten it")

@@ -7,8 +7,9 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests import limits, values
-from sglang.srt.scale_seq.requests.values import ABSENT, NUMBER, TEXT, TRUTH, between, each, whole
+from sglang.srt.scale_seq import values
+from sglang.srt.scale_seq.requests import limits
+from sglang.srt.scale_seq.values import ABSENT, NUMBER, TEXT, TRUTH, between, each, whole
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager

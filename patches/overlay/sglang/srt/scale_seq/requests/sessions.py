@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable
 from numbers import Real
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.requests import values
-from sglang.srt.scale_seq.requests.values import TEXT, whole
+from sglang.srt.scale_seq import values
 from sglang.srt.scale_seq.state import TokenizerState, state_of
+from sglang.srt.scale_seq.values import TEXT, whole
 
 if TYPE_CHECKING:
     from sglang.srt.managers.io_struct import CloseSessionReqInput, OpenSessionReqInput

@@ -9,8 +9,8 @@ from __future__ import annotations
 import hashlib
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.scale_seq import values
 from sglang.srt.scale_seq.compat.releases import within
-from sglang.srt.scale_seq.requests import values
 from sglang.srt.scale_seq.requests.embeds import KEY_PREFIX as _OF_EMBEDS
 
 if TYPE_CHECKING:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import logging
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.scale_seq import values
 from sglang.srt.scale_seq.compat.releases import within
-from sglang.srt.scale_seq.requests import values
-from sglang.srt.scale_seq.requests.values import whole
+from sglang.srt.scale_seq.values import whole
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tokenizer_manager import TokenizerManager

@@ -63,7 +63,7 @@ def resume(proceed: Callable[[], Any], manager: SchedulerWeightUpdaterManager) -
     reply = proceed()
     state.is_released = WEIGHTS in manager.offload_tags
     if KV_CACHE in before - manager.offload_tags:
-        # Kernels read whole pages and padding reads slot 0, where a leftover NaN would stream_k.
+        # Kernels read whole pages and padding reads slot 0, where a leftover NaN would spread.
         with torch.inference_mode():
             for tensor in _pool(runner):
                 tensor.zero_()

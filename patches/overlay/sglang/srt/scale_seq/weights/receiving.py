@@ -49,7 +49,7 @@ class _ReceivingUpdater(CheckedUpdater):
             # sglang warns of a partial update, but only the stand-in has been touched.
             return outcome[0], outcome[1].partition(" The full weights")[0]
 
-        return self.load_delivered(receive)
+        return self.load_delivered(receive, names)
 
 
 class _SessionUpdater(CheckedUpdater):

@@ -48,9 +48,9 @@ class WeightState:
     def lose(self, names: Iterable[str], cause: str) -> None:
         """`cause` follows "after"."""
         if lost := self.names.intersection(names):
+            self._cause = self._cause if lost <= self.missing else cause
             self.missing |= lost
             self.num_changes += 1
-            self._cause = cause
 
     def receive(self, names: Iterable[str], changes_first_table: bool) -> None:
         received = self.names.intersection(names)

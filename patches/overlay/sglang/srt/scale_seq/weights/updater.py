@@ -175,7 +175,7 @@ class CheckedUpdater(WeightUpdater):
         outcome: Outcome = super().init_weights_update_group(*args, **kwargs)
         return outcome
 
-    def load_delivered(self, deliver: Delivery) -> Outcome:
+    def load_delivered(self, deliver: Delivery, announced: Collection[str] = ()) -> Outcome:
         """Load the tensors that `deliver` hands to the model, if all ranks find theirs sound."""
         inbox, model = _Inbox(), self.get_model()
 
@@ -187,7 +187,7 @@ class CheckedUpdater(WeightUpdater):
 
         if problem := self._rehearse(deliver_and_check, inbox):
             # A rank that could not read the call has no names, and all must note the same.
-            names = _from_each_rank([str(name) for name, _ in inbox.tensors])
+            names = _from_each_rank([str(name) for name, _ in inbox.tensors] or announced)
             self.state.refuse(names[0] if all(names) else None)
             return self._rejected(problem)
         loader = _Loader(model)

@@ -92,7 +92,7 @@ class Config:
 
     @property
     def context_tokens(self) -> int:
-        """As sglang derives it: a factor num_programs it unless the original length is stated."""
+        """As sglang derives it: a factor stretches it unless the original length is stated."""
         given = (self.for_sglang[name] for name in _CONTEXT_FIELDS if name in self.for_sglang)
         rope = self.rope_parameters
         factor = 1 if "original_max_position_embeddings" in rope else rope.get("factor", 1)

@@ -1,0 +1,57 @@
+"""LoRA's flags stop the start, with the way out, before any worker starts."""
+
+import pytest
+
+from support.adapters import Adapter, load
+from support.features import release_has
+from support.launching import resolve
+from support.parity import FLOAT32, assert_matches
+from support.reference import Reference
+from support.replies import assert_refused
+from support.server import ADMIN, Server
+
+ROOM = "--enable-lora --max-lora-rank 8 --lora-target-modules"
+REFUSED = {
+    "--enable-lora": "add --lora-paths",
+    f"{ROOM} lm_head": "none of the seven",
+    f"{ROOM} all --pp-size 2": "--pp-size",
+    f"{ROOM} all --dp-size 2": "--dp-size",
+    f"{ROOM} all --tokenizer-worker-num 2": "--tokenizer-worker-num",
+    f"{ROOM} all --enable-lora-overlap-loading": "--enable-lora-overlap-loading",
+    f"{ROOM} all --speculative-algorithm NGRAM": "--speculative-algorithm",
+    "--lora-paths a={0} a={0}": "names a twice",
+    "--lora-paths a={0} --max-lora-rank 2": "--max-lora-rank 4",
+    "--lora-paths a={0} --lora-target-modules q_proj": "--lora-target-modules all",
+    "--lora-paths a={0}/nowhere": "has no adapter_config.json",
+}
+
+
+@pytest.mark.parametrize("flags", REFUSED)
+def test_refused(with_lora, model, tmp_path, flags):
+    with pytest.raises(SystemExit, match=REFUSED[flags]):
+        resolve(model, flags.format(Adapter(4).write(model, tmp_path)))
+
+
+@pytest.mark.short
+def test_a_release_serves_adapters_or_names_those_that_do(model):
+    if release_has("LORA"):
+        assert resolve(model, f"{ROOM} all").enable_lora
+    else:
+        with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
+            resolve(model, f"{ROOM} all")
+
+
+def test_a_server_that_starts_with_room_and_no_adapter(with_lora, model, tmp_path):
+    flags = f"{ROOM} q_proj down_proj --max-loras-per-batch 1 --max-loaded-loras 2"
+    named = {str(rank): Adapter(rank, ("k_proj", "down_proj")) for rank in (2, 5, 8)}
+    with Server(model, tmp_path, flags, env=ADMIN) as server:
+        assert_matches(Reference(model), [server.generate([1, 2, 3], 3)], FLOAT32)
+        assert_refused(load(server, "all", Adapter(2).write(model, tmp_path / "all")), "o_proj")
+        for name, adapter in named.items():
+            response = load(server, name, adapter.write(model, tmp_path / name))
+        assert set(response.json()["loaded_adapters"]) == {"5", "8"}
+        for name in named:  # an evicted adapter comes back as it was loaded
+            Adapter(4, ("q_proj",)).write(model, tmp_path / name)
+        for name, adapter in named.items():
+            completion = server.generate([1, 2, 3], 3, lora_path=name)
+            assert_matches(adapter.merge(Reference(model)), [completion], FLOAT32)
