@@ -118,6 +118,6 @@ def test_yarn_written_over_an_earlier_scale_names_the_conversion(old, tmp_path):
     command = "--streams 4 --position-scale 4"
     assert command in str(doctor(old))
     for loader in (loading.load, load):
-        with pytest.raises(ValueError, match="scale-seq expand FOLDER NEW --streams 4"):
+        with pytest.raises(ValueError, match="scale-seq expand .* NEW --streams 4"):
             loader(old)
     assert_turns_as_the_source(expand(old, tmp_path / "new", "--position-scale", 4), YARN, 2048)

@@ -64,3 +64,10 @@ def test_any_limit_or_stop(servers, route, rng):
     for _ in range(int(os.environ.get("STREAM_EXAMPLES", 10))):
         index = rng.randrange(len(SCRIPTS))
         assert_all_agree(servers, route, routes.draw_ask(rng, prompt_for(index), SCRIPTS[index]))
+
+
+def test_a_stop_string_is_found_however_it_is_cut(servers):
+    """The tokenizer spells the first in one token, and the model in several."""
+    for index, stop in ((2, "<think>"), (2, "3 € <"), (0, "cities.\n</")):
+        reply = assert_all_agree(servers, routes.completions, Ask(prompt_for(index), stop=(stop,)))
+        assert reply.text == SCRIPTS[index].partition(stop)[0]

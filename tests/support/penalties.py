@@ -18,17 +18,21 @@ PENALTIES = [
 FEW_TOKENS = {str(token): 1.5 for token in range(40, 46)}  # so that tokens come again
 
 
-def adjusted(reference, completion, sampling):
-    """The log-probabilities of each output token after penalties, bias and temperature."""
-    with torch.no_grad():
-        states = reference.states(completion.ids)[len(completion.prompt) - 1 : -1]
-        logits = reference.model.lm_head(states)
-    chosen = torch.nn.functional.one_hot(torch.tensor(completion.output), logits.shape[1])
+def penalised(logits, output, sampling):
+    """`logits` has a row for each token of `output`."""
+    chosen = torch.nn.functional.one_hot(torch.tensor(output), logits.shape[1])
     counts = chosen.cumsum(0) - chosen
-    logits -= sampling.get("frequency_penalty", 0) * counts
+    logits = logits - sampling.get("frequency_penalty", 0) * counts
     logits -= sampling.get("presence_penalty", 0) * (counts > 0)
     scale = torch.where(counts > 0, sampling.get("repetition_penalty", 1.0), 1.0)
-    logits = torch.where(logits < 0, logits * scale, logits / scale)
+    return torch.where(logits < 0, logits * scale, logits / scale)
+
+
+@torch.no_grad()
+def adjusted(reference, completion, sampling):
+    """The log-probabilities of each output token after penalties, bias and temperature."""
+    states = reference.states(completion.ids)[len(completion.prompt) - 1 : -1]
+    logits = penalised(reference.model.lm_head(states), completion.output, sampling)
     for token, bias in sampling.get("logit_bias", {}).items():
         logits[:, int(token)] += bias
     return (logits / (sampling.get("temperature", 1) or 1)).log_softmax(-1)

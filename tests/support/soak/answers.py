@@ -54,6 +54,10 @@ def read_generated(turn, exchange, prompt, reply):
     answer.expect("number of prompt tokens", meta["prompt_tokens"], len(prompt))
     answer.expect("number of output tokens", meta["completion_tokens"], len(output))
     _check_ending(answer)
+    for part in map(json.loads, exchange.parts if turn.streams else ()):
+        for name, whole in (("text", reply["text"]), ("output_ids", output)):
+            sent = part.get(name) or whole[:0]
+            answer.expect(f"streamed {name}", sent, whole[: len(sent)])
     if turn.grammar or not output:
         answer.expect("text", reply["text"], spell(token for token in output if token != END))
     if turn.scored:

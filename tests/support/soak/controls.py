@@ -7,6 +7,7 @@ import time
 from dataclasses import dataclass, field
 
 from support import checkpoints, drafts
+from support.colocated import buckets
 from support.soak.report import Fault
 from support.trainer import Trainer
 
@@ -18,6 +19,7 @@ UPDATES = {
     "tensors, aborting": {"abort_all_requests": True},
     "disk, with every option": {"is_async": True, "torch_empty_cache": True, "weight_version": "1"},
     "disk, in a pause": {},
+    "buckets, in a pause": {},
 }
 OTHERS = ["retract", "in_place", "abort", "update from an empty folder", "update without a flush"]
 _PAUSE_SECONDS = 0.05
@@ -26,6 +28,7 @@ _PAUSE_SECONDS = 0.05
 def draw_actions(rng):
     """An update and another action for each wave."""
     yield "disk", "in_place"  # neither aborts, so the first wave's squeeze ends in retractions
+    yield "buckets", "retract"
     decks = (rng.sample(list(deck), len(deck)) for deck in (UPDATES, OTHERS))
     yield from zip(*map(itertools.cycle, decks), strict=True)
 
@@ -59,6 +62,8 @@ class Controls:
         self.aborts = []  # the spans in which every request may be aborted
         self.last_words = ""  # the reply to the last update
         self.lock = asyncio.Lock()
+        with self.trainer.session() as session:
+            self.has_sessions = session.is_open  # without them, only a pause keeps requests out
 
     @property
     def loaded(self):
@@ -72,7 +77,7 @@ class Controls:
 
     async def act(self, action):
         async with self.lock:
-            if action in UPDATES:
+            if action in (*UPDATES, "buckets"):
                 await self._switch_under_traffic(action)
             elif action == "update from an empty folder":
                 if await self._update("disk", self.trainer.folder):
@@ -89,7 +94,7 @@ class Controls:
 
     async def _switch_under_traffic(self, kind):
         is_busy = bool(self.client.in_flight)
-        if kind.endswith("pause"):
+        if kind.endswith("pause") or (kind == "buckets" and not self.has_sessions):
             done = await self._in_a_pause("abort", lambda: self._switch(kind))
         else:
             done = await self._switch(kind)
@@ -97,23 +102,38 @@ class Controls:
 
     async def _switch(self, kind):
         span, other = Span(), 1 - self.loaded
-        if kind.endswith("aborting"):
+        if kind.endswith(("aborting", "buckets")):
             self.aborts.append(span)
-        source = self.tensors[other] if kind.startswith("tensors") else self.folders[other]
+        source = (self.folders if kind.startswith("disk") else self.tensors)[other]
         self.switches.append(span)  # it stands if the server dies before it can reply
-        done = await self._update(kind, source, **UPDATES[kind])
+        done = await self._update(kind, source, **UPDATES.get(kind, {}))
         span.close()
         if not done:
             self.switches.pop()
         return done
 
     async def _update(self, kind, source, **fields):
-        send = self.trainer.from_tensors if kind.startswith("tensors") else self.trainer.from_path
+        senders = {"tensors": self.trainer.from_tensors, "buckets": self._send_buckets}
+        send = senders.get(kind.partition(",")[0], self.trainer.from_path)
         response = await self.client.call(send, source, **fields)
         self.last_words = f"{kind}: HTTP {response.status_code} {response.text}"
         if response.status_code not in (200, 400):
             raise Fault("an update was neither done nor refused", detail=self.last_words)
         return response.ok
+
+    def _send_buckets(self, tensors):
+        """One is spoilt, refused and sent again. Only the first may find the server busy."""
+        first, *others = buckets(tensors)
+        with self.trainer.session():
+            if not (response := self.trainer.from_bucket(first)).ok:
+                return response
+            spoilt = self.trainer.from_bucket({name: x / 0 for name, x in others[0].items()})
+            responses = [self.trainer.from_bucket(bucket) for bucket in others]
+        if spoilt.ok or not all(each.ok for each in responses):
+            detail = " ".join(each.text for each in (spoilt, *responses))
+            raise Fault("a bucket got the wrong reply", detail=detail)
+        self.events["updates in buckets"] += 1
+        return response
 
     async def _in_a_pause(self, mode, work):
         span = Span()

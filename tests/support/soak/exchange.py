@@ -41,8 +41,13 @@ class Exchange:
 
     @property
     def is_withdrawn(self):
-        """Aborted before it reached the scheduler: HTTP 499, or 400 on the OpenAI routes."""
+        """Aborted before it reached the scheduler: HTTP 499, or 400 on the OpenAI routes.
+
+        Or turned away between the buckets of an update.
+        """
         status, words = self.error or (200, "")
+        if status == 503:
+            return "update" in words
         return status in (400, 499) and bool(re.search(r"Request \w+ was aborted", words))
 
     def record(self, whole=True):

@@ -8,6 +8,7 @@ import torch
 from support.checkpoints import SHAPE, WEIGHT_STD
 from support.embeds import with_soft_tokens
 from support.parity import BFLOAT16, FLOAT32, Gap
+from support.penalties import penalised
 from support.soak.report import Fault, Gaps
 
 SCORES, STATES = "log-probabilities", "features of hidden states"
@@ -68,6 +69,8 @@ def compare(reference, answer):
     reference = with_soft_tokens(reference) if turn.soft_streams else reference
     states = reference.states(answer.ids[: answer.num_read])
     logits = reference.model.lm_head(states)  # row p scores the position p + 1
+    if output:
+        logits[num_prompt - 1 :] = penalised(logits[num_prompt - 1 :], output, turn.penalties)
     if turn.grammar:
         for row, allowed in zip(logits[num_prompt - 1 :], turn.grammar.choices, strict=False):
             row += torch.full_like(row, -math.inf).index_fill(0, torch.tensor(allowed), 0)

@@ -17,7 +17,7 @@ from support.soak.plans import LARGE_PASS_ROWS
 from support.soak.report import Fault, Report
 from support.soak.shelf import ADAPTED, REPLACED, Shelf
 from support.soak.traffic import RIDER_TOKENS, SQUEEZE_REQUESTS, Traffic
-from support.soak.users import DRAFTED, FROM_FILES, WHOLE_CHAINS, Users
+from support.soak.users import DRAFTED, DRAFTED_STREAMS, FROM_FILES, WHOLE_CHAINS, Users
 from support.soak.watchdog import STALL_SECONDS, watch
 
 CONCURRENCY = {"cpu": 24, "cuda": 48}
@@ -27,7 +27,8 @@ LARGE_PASSES = f"prefills of over {LARGE_PASS_ROWS} rows"
 RIDERS = "hidden states from mixed chunks, at least"
 EVENTS = f"""requests, finished, streamed, ended by a stop token, fresh prompts, chunked prompts,
 retractions, aborts, hang-ups, flushes, flushes asked for under load, echoes, zero-token requests,
-grammars, sampled, top log-probabilities, refusals, turns of plain sessions, overlapping turns,
+grammars, sampled, penalties, top log-probabilities, refusals, turns of plain sessions,
+overlapping turns, updates in buckets,
 aborted turns of sessions, updates in mid-flight, pauses, prompts as embeddings, {IDLE_POINTS}"""
 
 
@@ -86,6 +87,7 @@ class _Run:
             ADAPTED: self.shelf.names,
             REPLACED: self.shelf.names,
             DRAFTED: info["speculative_algorithm"],
+            DRAFTED_STREAMS: info["speculative_algorithm"],
             WHOLE_CHAINS: info["speculative_algorithm"],
         }
         return [name for name, holds in possible.items() if holds]

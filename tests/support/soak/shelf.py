@@ -64,11 +64,13 @@ class Shelf:
         (name, waits_for_a_request), span = change, Span()
         self.events[REPLACED] += bool(self.client.in_flight)
         self.switches[name].append(span)
-        self._link(name)
+        if waits_for_a_request:
+            self._link(name)
         await self._call(unload, name)
-        span.close()
-        if not waits_for_a_request:
+        if not waits_for_a_request:  # meanwhile a request may bring the old one back
+            self._link(name)
             await self._call(load, name, self.folder / name)
+        span.close()
 
     def _link(self, name):
         link = self.folder / "next"
@@ -76,8 +78,7 @@ class Shelf:
         link.replace(self.folder / name)
 
     async def _call(self, action, *arguments):
-        """A request may have loaded the adapter first, or made the server unload it."""
+        """No request may have asked for an adapter since its last unload."""
         response = await self.client.call(action, self.client.server, *arguments)
-        excuse = "already loaded" if action is load else "does not exist"
-        if not (response.ok or excuse in response.text):
+        if not (response.ok or (action is unload and "does not exist" in response.text)):
             raise Fault(f"an adapter did not {action.__name__}", detail=response.text)

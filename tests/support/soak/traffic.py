@@ -26,6 +26,7 @@ MANNERS = {
 SESSION_STEPS = {"next": 4, "overlap": 2, "abort": 1, "abort stream": 1, "refused": 1, "branch": 1}
 ENDINGS = {"length": 8, "stop": 3, "grammar": 3, "zero": 2}
 STATES = {False: 9, True: 2, "last": 1}
+PENALTIES = {"frequency_penalty": 0.6, "presence_penalty": -1.5, "repetition_penalty": 1.2}
 SQUEEZE_REQUESTS = 8
 RIDER_TOKENS = 5
 
@@ -208,6 +209,8 @@ class Traffic:
         elif ending == "grammar":
             turn.grammar = self._deal(GRAMMARS)
             turn.new_tokens = rng.choice([turn.new_tokens, 10])
+        if self._deal(range(5)) == 0:
+            turn.penalties = dict(rng.sample(list(PENALTIES.items()), rng.randint(1, 3)))
         if turn.scored:
             turn.sampled = rng.random() < 0.15
         if turn.scored and not turn.grammar:  # JSON has no number for a forbidden token's score

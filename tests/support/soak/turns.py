@@ -24,6 +24,7 @@ class Turn:
     stop_ids: list = field(default_factory=list)
     grammar: Grammar | None = None
     sampled: bool = False  # at temperature 1, which leaves the log-probabilities as they are
+    penalties: dict = field(default_factory=dict)
     num_samples: int = 1
     echo: bool = False  # through /v1/completions
     adapter: str | None = None
@@ -53,7 +54,7 @@ class Turn:
             sampling["stop_token_ids"] = self.stop_ids
         if self.grammar:
             sampling[self.grammar.field] = self.grammar.source
-        return sampling
+        return sampling | self.penalties
 
     def generate_body(self, prompt, session=None):
         """With the parameters of a session, only the turn's own text is sent."""

@@ -12,6 +12,7 @@ from support.soak.turns import batch_body
 # Each holds its slots between turns, and two of them leave room for any other but the longest.
 _STREAMING_SESSIONS = 2
 DRAFTED, WHOLE_CHAINS = "accepted drafted tokens", "chains accepted whole"
+DRAFTED_STREAMS = "streams with several tokens in a step"
 FROM_FILES = "tokens read from files"
 
 
@@ -171,6 +172,8 @@ class Users:
             "zero-token requests": not turn.new_tokens,
             "grammars": bool(turn.grammar and answer.output),
             "sampled": turn.sampled,
+            "penalties": bool(turn.penalties) and len(answer.output) > 1,
+            DRAFTED_STREAMS: turn.streams and any(accepted[1:]),
             "top log-probabilities": bool(answer.ranks),
             DRAFTED: sum(length * count for length, count in enumerate(accepted)),
             WHOLE_CHAINS: sum(accepted[self.info["speculative_num_steps"] :]),

@@ -54,5 +54,12 @@ HOOKS.add(
     method(REQ, "check_match_stop_str_prefix"),
     "self",
     "parsing.stops:may_be_trimmed",
-    "A stream would send the start of what a stop_regex then trims.",
+    "A stream would send the start of what a stop then trims.",
+)
+HOOKS.add(
+    "after",
+    "sglang.srt.sampling.sampling_params:SamplingParams.normalize",
+    "self, tokenizer",
+    "parsing.stops:widen_search",
+    "sglang looks only as far back as the stop string's shortest spelling.",
 )

@@ -1,4 +1,4 @@
-"""A stream holds back text that a `stop_regex` may yet trim, as it does for a stop string."""
+"""A stop string is found however it is cut into tokens, and a stream holds back its start."""
 
 from __future__ import annotations
 
@@ -9,8 +9,15 @@ from sglang.srt.scale_seq.parsing.chunks import without_open_marker
 
 
 def may_be_trimmed(proceed: Callable[[], bool], req: Any) -> bool:
-    """sglang trims a reply where it finds the pattern's own text."""
-    if not (patterns := req.sampling_params.stop_regex_strs):
+    """A token may end inside a character. sglang trims at a pattern's own text, too."""
+    stops = [*req.sampling_params.stop_strs, *req.sampling_params.stop_regex_strs]
+    if not stops:
         return proceed()
-    tail = req.tail_str()
-    return proceed() or without_open_marker(tail, patterns) != tail
+    tail = req.tail_str().rstrip("\N{REPLACEMENT CHARACTER}")
+    return without_open_marker(tail, stops) != tail or any(stop in tail for stop in stops if stop)
+
+
+def widen_search(sampling: Any) -> None:
+    """A model may spell a stop string in more tokens than the tokenizer would: one a byte."""
+    lengths = (len(stop.encode(errors="replace")) for stop in sampling.stop_strs or ())
+    sampling.stop_str_max_len = max(lengths, default=0)
