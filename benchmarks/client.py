@@ -59,6 +59,7 @@ class Client:
         self.url = url.rstrip("/")
         self.vocab_size = vocab_size
         self.temperature = 0.0
+        self.penalties: dict[str, float] = {}
         self.adapter: str | None = None
         self._session = session
         self._random = np.random.default_rng()
@@ -71,7 +72,7 @@ class Client:
     ) -> Reply:
         """Stream one generation. Pass `into` to watch it while it runs."""
         sampling: dict[str, Any] = {"max_new_tokens": new_tokens, "ignore_eos": True}
-        sampling["temperature"] = self.temperature
+        sampling |= {"temperature": self.temperature, **self.penalties}
         body = {"input_ids": prompt, "sampling_params": sampling, "stream": True}
         if self.adapter:
             body["lora_path"] = self.adapter

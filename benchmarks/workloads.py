@@ -78,19 +78,9 @@ class Decode(Workload):
 async def decode_together(
     client: Client, prompts: list[list[int]], new_tokens: int, replies: list[Reply]
 ) -> None:
-    """Fill `replies` from one batch. Its last request is sent once the others have a token.
-
-    sglang counts a half-prefilled request twice against --max-running-requests. A last request
-    that is queued at such a moment is held back until another has finished.
-    """
-    *first, last = zip(prompts, replies, strict=True)
-
-    async def send_last() -> None:
-        await wait_for_tokens(replies[:-1], 1)
-        await client.generate(last[0], new_tokens, into=last[1])
-
-    jobs = [client.generate(prompt, new_tokens, into=reply) for prompt, reply in first]
-    await together([*jobs, send_last()])
+    """Fill `replies` from one batch."""
+    pairs = zip(prompts, replies, strict=True)
+    await together(client.generate(prompt, new_tokens, into=reply) for prompt, reply in pairs)
 
 
 async def wait_for_tokens(replies: list[Reply], num_tokens: int) -> None:
@@ -211,6 +201,16 @@ class LongContext(Decode):
 
 
 @dataclass(frozen=True)
+class Penalised(Decode):
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        client.penalties = {"frequency_penalty": 0.5}
+        try:
+            return await super().measure(client, traits)
+        finally:
+            client.penalties = {}
+
+
+@dataclass(frozen=True)
 class Stall(Workload):
     """A long prompt arrives among streams: their longest pause, or its own first token."""
 
@@ -294,6 +294,7 @@ WORKLOADS: dict[str, Workload] = {
         Prefill("prefill-2048", 1.12, prompt_tokens=2048),
         Decode("decode-4", 1.19, requests=4, prompt_tokens=512, new_tokens=128),
         Decode("decode-8", 1.18, requests=8, prompt_tokens=512, new_tokens=128),
+        Penalised("decode-8-penalty", None, requests=8, prompt_tokens=512, new_tokens=128),
         Decode("decode-32", 1.10, requests=32, prompt_tokens=512, new_tokens=128),
         Chat("chat", 4.8, chats=8, turns=5, shared_tokens=1024, turn_tokens=96, new_tokens=48),
         Samples("samples", 10.5, requests=32, shared_tokens=2048, new_tokens=128),

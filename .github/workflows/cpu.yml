@@ -45,6 +45,8 @@ jobs:
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
+      # Ubuntu 24.04 denies the network namespace in which the tests keep mooncake's ports private.
+      - run: sudo sysctl -w kernel.apparmor_restrict_unprivileged_userns=0
       - run: bash .ci/run "$RELEASE"
         env:
           RELEASE: ${{ matrix.release }}

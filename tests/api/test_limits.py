@@ -171,6 +171,6 @@ def test_a_large_batch_ends_when_it_is_told_to(server, ending):
 def test_the_docs_state_each_limit():
     from sglang.srt.scale_seq.requests import limits
 
-    page = (Path(__file__).parents[2] / "docs/limits.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/requests.md").read_text()
     for limit in (each for each in vars(limits).values() if isinstance(each, limits.Limit)):
         assert f"| {limit.what} | {limit.most:,} |" in page

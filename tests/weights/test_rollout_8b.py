@@ -79,5 +79,5 @@ def test_a_cycle_keeps_up_with_stock_qwen3(tables, stock, buffer, tmp_path):
     ours = seconds_a_gb(tmp_path, 8, buffer, SGLANG_SCALE_SEQ_TABLES=tables)
     print(f"{ours / stock:.2f} times stock's time for each byte, with the tables on the {tables}")
     if tables == "host" and ours > 1.2 * stock:
-        pytest.xfail("the copy of the tables over PCIe misses the target: see docs/rl.md")
+        pytest.xfail("the copy of the tables over PCIe misses the target")
     assert ours <= 1.2 * stock

@@ -1,4 +1,4 @@
-"""What one request may ask for in all. docs/limits.md states these, and a test holds it to them.
+"""What one request may ask for in all. docs/requests.md states these, and a test checks that.
 
 One process reads every request and writes every streamed reply, so a request's size is a pause in
 all the others. `sglang.Engine` has no other clients, and is held only to the limits of one prompt.
