@@ -38,7 +38,7 @@ def test_each_tenant_reuses_only_its_own(server, route):
         return server.metric("cached_tokens_total") > before
 
     server.flush()
-    body = ROUTES[route]("One prompt.") | {"model": "m", "stream": False}
+    body = ROUTES[route]("One prompt.") | {"model": str(server.model), "stream": False}
     assert [reuses(tenant) for tenant in TENANTS * 2] == [False] * 6 + [True] * 6
 
 

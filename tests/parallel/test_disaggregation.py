@@ -58,7 +58,7 @@ def pair(pair_servers, model):
     ],
 )
 def test_untested_options_are_refused(model, mode, option):
-    with pytest.raises(SystemExit, match=f"not supported with {option.split()[0]};"):
+    with pytest.raises(SystemExit, match=f"(?=.*{option.split()[0]}).*not supported"):
         resolve(model, f"--disaggregation-mode {mode} {option}", gpu_mb=H100_MB)
 
 

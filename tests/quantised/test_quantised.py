@@ -287,7 +287,7 @@ def test_launches_that_do_not_fit(tmp_path, usual):
         ):
             resolve(model, flag, gpu_mb=H100_MB)
     words = "not supported on sglang 0.5.20; use 0.5.17 or 1.0.1"
-    release = mock.patch("sglang.srt.scale_seq.launch.facts.RELEASE", "0.5.20")
+    release = mock.patch("sglang.srt.scale_seq.facts.RELEASE", "0.5.20")
     with release, pytest.raises(ValueError, match=words):
         resolve(model)
     assert words in str(diagnosed(model, host=Host(release="0.5.20")))
@@ -361,7 +361,7 @@ def test_fp8_on_ampere_leaves_out_what_marlin_cannot_take(shape, on_ampere):
 
 
 def test_doctor_assumes_the_oldest_card(tmp_path):
-    model = spoilt(tmp_path, replace(W4, has_kv_scales=True))
+    model = spoilt(tmp_path, W4)
 
     def pool(*options):
         found = scale_seq("doctor", model, "--gpu-memory", 24, "--json", *options).stdout

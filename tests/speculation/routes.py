@@ -131,7 +131,7 @@ def messages(send, ask, stream):
 
 
 def responses(send, ask, stream):
-    body = {"model": "m", "input": ask.prompt, "max_output_tokens": ask.max_tokens + 2}
+    body = {"input": ask.prompt, "max_output_tokens": ask.max_tokens + 2}
     body |= {"tools": [{"type": "function", "parameters": SCHEMA, **TOOL}]} if ask.tools else {}
     parts = send("/v1/responses", body | {"temperature": 0, "stop": list(ask.stop)})
     whole, reply = parts[-1].get("response", parts[-1]), Reply()

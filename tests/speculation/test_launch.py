@@ -89,7 +89,7 @@ def test_a_draft_that_does_not_fit_is_refused(model, tmp_path, algorithm, differ
 
 
 def test_another_release_names_those_that_speculate(model, monkeypatch):
-    from sglang.srt.scale_seq.launch import facts
+    from sglang.srt.scale_seq import facts
 
     monkeypatch.setattr(facts, "RELEASE", "0.5.20")
     with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):

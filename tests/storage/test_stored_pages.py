@@ -7,13 +7,15 @@ import zlib
 
 import pytest
 
-from support import adapters, parallel, soak, stored_pages
+from support import adapters, parallel, soak, stock, stored_pages
 from support.adapters import Adapter
 from support.checkpoints import write_checkpoint
-from support.features import release_has, skip_without
+from support.commands import scale_seq, write_qwen3
+from support.features import release, release_has, skip_without
 from support.launching import H100_MB, resolve
 from support.parity import FLOAT32
 from support.reference import Reference
+from support.released import Released
 from support.server import Server
 from support.soak.shelf import ROOM
 from support.stored_pages import PAGE, PAGES, STORED, Store, prompt_named
@@ -60,6 +62,24 @@ def test_a_prefix_outlives_a_restart(model, folder, tmp_path):
     with serve(write_checkpoint(tmp_path / "moved", STREAMS, shards=2), folder) as second:
         assert second.fetched(prompt) == STORED
         assert second.fetched(prompt[: 3 * PAGE + 2] + prompt_named("branch")) == 3 * PAGE
+
+
+@pytest.mark.slow
+def test_pages_of_the_last_release_still_hit(tmp_path):
+    """Of a checkpoint as it was published, and of one that the release expanded."""
+    earlier, prompt = Released("0.2.0", tmp_path / "0.2.0"), prompt_named("released")
+    old = tmp_path / "old"
+    shutil.copytree(stock.patched_package(), old / "sglang")
+    scale_seq("revert", old / "sglang")
+    earlier.run("apply", old / "sglang", "--sglang", release())
+    earlier.run("expand", write_qwen3(tmp_path / "qwen3"), tmp_path / "expanded", "--streams", 2)
+    for model in (write_checkpoint(tmp_path / "published", STREAMS), tmp_path / "expanded"):
+        with serve(model, tmp_path, env={"PYTHONPATH": str(old)}) as store:
+            too_many = {"text": "a", "sampling_params": {"n": 10**6}}
+            assert "65536" in store.server.post("/generate", too_many).text  # its limit, not ours
+            assert len(store.store(prompt)) == PAGES
+        with serve(model, tmp_path) as store:
+            assert store.fetched(prompt) == STORED
 
 
 def test_an_adapter_is_known_by_its_weights(model, tmp_path):

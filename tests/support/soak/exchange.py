@@ -47,7 +47,7 @@ class Exchange:
         """
         status, words = self.error or (200, "")
         if status == 503:
-            return "update" in words
+            return "Hidden Decoding" in words
         return status in (400, 499) and bool(re.search(r"Request \w+ was aborted", words))
 
     def record(self, whole=True):

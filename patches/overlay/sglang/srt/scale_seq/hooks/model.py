@@ -33,6 +33,16 @@ _ALWAYS.add(
     "attention.choice:zeroes_padding",
     "We store the K and V of padding, so its NaN would reach the dummy page.",
 )
+_ALWAYS.add(
+    "around",
+    "sglang.srt.model_loader.weight_utils:filter_duplicate_safetensors_files",
+    {
+        "<0.5.20": "hf_weights_files, hf_folder, index_file",
+        ">=0.5.20": "hf_weights_files, hf_folder, index_file, allow_patterns",
+    },
+    "model.files:pass_stale_index",
+    "transformers leaves an older run's index behind when it saves one file over its shards.",
+)
 
 _QUANTISED = Table(QUANTISED)
 _QUANTISED.add(

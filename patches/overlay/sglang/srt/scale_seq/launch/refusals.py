@@ -11,7 +11,7 @@ from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.attention.choice import BACKENDS
 from sglang.srt.scale_seq.disaggregation import flags as disaggregation
 from sglang.srt.scale_seq.errors import Refused
-from sglang.srt.scale_seq.launch.facts import card_of, launch_of
+from sglang.srt.scale_seq.facts import card_of, launch_of
 from sglang.srt.scale_seq.rules import cards, features
 from sglang.srt.scale_seq.rules.flags import accepted, inert, refused
 

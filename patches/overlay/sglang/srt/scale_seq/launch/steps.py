@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.config import stopping_the_start
 from sglang.srt.scale_seq.disaggregation import flags as disaggregation
+from sglang.srt.scale_seq.facts import card_of, launch_of
 from sglang.srt.scale_seq.launch import budgets, refusals
-from sglang.srt.scale_seq.launch.facts import card_of, launch_of
 from sglang.srt.scale_seq.lora import flags as lora
 from sglang.srt.scale_seq.model import files
 from sglang.srt.scale_seq.rules import checkpoint, features

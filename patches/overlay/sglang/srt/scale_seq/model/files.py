@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -44,6 +45,16 @@ def choose_files(model_config: ModelConfig, folder: str, found: list[str]) -> li
     chosen = checkpoint.check_weights(Path(folder), config, TORCH)
     places = {Path(file): place for place, file in enumerate(found)}  # ranks may take turns
     return [str(file) for file in sorted(chosen, key=lambda file: places.get(file, len(found)))]
+
+
+def pass_stale_index(proceed: Callable[[], list[str]], found: list[str]) -> list[str]:
+    """`choose_files` then judges the folder."""
+    try:
+        return proceed()
+    except RuntimeError:
+        if single := [file for file in found if Path(file).name == checkpoint.SINGLE_FILE]:
+            return single
+        raise
 
 
 def _refuse_extra_tables(files: list[str]) -> None:

@@ -13,7 +13,7 @@ from fastapi import HTTPException
 from sglang.srt.constants import GPU_MEMORY_ALL_TYPES
 from sglang.srt.scale_seq import values
 from sglang.srt.scale_seq.errors import HELD_REQUESTS
-from sglang.srt.scale_seq.launch.facts import launch_of
+from sglang.srt.scale_seq.facts import launch_of
 from sglang.srt.scale_seq.rules.features import MEMORY_SAVER
 from sglang.srt.scale_seq.weights.ordering import takes_memory
 from sglang.srt.utils import is_cpu

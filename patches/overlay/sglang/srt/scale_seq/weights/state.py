@@ -116,9 +116,9 @@ class WeightState:
             return
         self._tables_due = self.extra_tables - tables - self._tables_ahead
         self._tables_ahead = set()
+        self.lose(self._dummy_tables, "a start with --load-format dummy")
         if changes_first_table and not switches.extra_tables_are_frozen():
             self.lose(self._tables_due, _NEW_FIRST_TABLE)
-        self.lose(self._dummy_tables, "a start with --load-format dummy")
 
 
 def weights_of(runner: ModelRunner) -> WeightState | None:

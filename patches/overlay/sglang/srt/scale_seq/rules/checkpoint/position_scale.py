@@ -43,7 +43,7 @@ def converted(fields: Fields, scale: float | None = None) -> dict[str, Any]:
         linear = {name for name, (kind, _) in scaled_blocks(fields).items() if kind == "linear"}
         thetas = {name: {"rope_theta": fields[name].get("rope_theta")} for name in linear}
         rope = read_rope({**fields, **thetas}, length)
-        was_divided = length < rope[ORIGINAL] or length * scale == rope[ORIGINAL]
+        was_divided = length * scale <= rope[ORIGINAL] * rope["factor"]  # else it has been raised
         length = round(length * scale) if was_divided else length
     else:
         rope = read_rope(fields, length)
