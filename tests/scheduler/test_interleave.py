@@ -65,10 +65,12 @@ def test_turns_can_be_switched_off(model, tmp_path):
 
 
 LOG_LAUNCHES = """
+import functools
 from sglang.srt.managers.tp_worker import TpModelWorker
 
 launch = TpModelWorker.forward_batch_generation
 
+@functools.wraps(launch)
 def logged(self, batch, *args, **named):
     print("launch", "step" if batch.forward_mode.is_decode() else "prefill", flush=True)
     return launch(self, batch, *args, **named)

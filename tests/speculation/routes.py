@@ -76,7 +76,7 @@ def generate(send, ask, stream):
 def _openai(send, route, ask, stream, body):
     body |= {"max_tokens": ask.max_tokens, "stop": list(ask.stop), "stop_regex": ask.stop_regex}
     body |= {"stream_options": {"include_usage": True}} if stream else {}
-    parts = send(route, body | {"model": "m", "temperature": 0})
+    parts = send(route, body | {"temperature": 0})
     choices = [choice for part in parts for choice in part["choices"]]
     usage = _counts(parts[-1]["usage"], "prompt_tokens", "completion_tokens", "reasoning_tokens")
     (finish,) = filter(None, (choice["finish_reason"] for choice in choices))
@@ -114,7 +114,7 @@ def chat(send, ask, stream):
 
 
 def messages(send, ask, stream):
-    body = {"model": "m", "messages": _turn(ask), "max_tokens": ask.max_tokens, "temperature": 0}
+    body = {"messages": _turn(ask), "max_tokens": ask.max_tokens, "temperature": 0}
     body |= {"tools": [TOOL | {"input_schema": SCHEMA}]} if ask.tools else {}
     reply = Reply()
     for part in send("/v1/messages", body | {"stop_sequences": list(ask.stop)}):
@@ -150,7 +150,7 @@ def responses(send, ask, stream):
 
 def _ollama(send, route, ask, body):
     options = {"num_predict": ask.max_tokens, "temperature": 0, "stop": list(ask.stop)}
-    parts = send(route, body | {"model": "m", "options": options})
+    parts = send(route, body | {"options": options})
     texts = (
         part["message"]["content"] if "message" in part else part["response"] for part in parts
     )
@@ -170,6 +170,7 @@ ROUTES = [generate, completions, chat, messages, responses, ollama_chat, ollama_
 
 def reply_of(server, route, ask, stream):
     def send(path, body):
+        body = body if path == "/generate" else body | {"model": str(server.model)}
         if stream:
             return events(server, path, body)
         return [answer(server, path, body | {"stream": False})]

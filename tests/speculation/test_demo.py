@@ -1,4 +1,4 @@
-"""How much a draft gets accepted with real weights. Run it with -s for the figures."""
+"""Speculation with real weights. Run it with -s for how much a draft gets accepted."""
 
 import json
 import shutil
@@ -7,6 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from scale_seq.models.demo import build_demo_model
+from speculation import reciter, routes
 from support import drafts, speculation
 from support.features import skip_without
 from support.server import Server
@@ -80,3 +81,22 @@ def test_a_draft_saves_steps_and_changes_no_token(folder, plain_answers, algorit
         tokens_a_step[task] = num_tokens / sum(each.meta["spec_verify_ct"] for each in answers)
         print(f"{algorithm}, {task}: {num_tokens} tokens, {tokens_a_step[task]:.2f} a step")
     assert tokens_a_step[strength] > 1.5
+
+
+def test_streamed_replies_add_up_with_real_text(folder, rng):
+    """The demo is asked to copy a reply that reasons and calls a tool."""
+    text = f"<think>\nIt may rain.\n</think>\n\nLet me look. {reciter.call('Oslo')}"
+    prompt = f"Repeat this text word for word:\n\n{text}"
+    parsers = "--reasoning-parser qwen3 --tool-call-parser qwen"
+    with (
+        Server(folder / "demo", folder, parsers) as plain,
+        Server(
+            folder / "demo",
+            folder,
+            f"{parsers} --speculative-algorithm NGRAM",
+            env=speculation.ALWAYS,
+        ) as drafting,
+    ):
+        for route in routes.ROUTES:
+            for ask in (routes.Ask(prompt, 24), routes.draw_ask(rng, prompt, text, 24)):
+                routes.assert_all_agree([plain, drafting], route, ask)

@@ -4,10 +4,11 @@ import contextlib
 import re
 import shutil
 import zlib
+from pathlib import Path
 
 import pytest
 
-from support import adapters, parallel, soak, stock, stored_pages
+from support import adapters, cpu_host_cache, parallel, soak, stock, stored_pages
 from support.adapters import Adapter
 from support.checkpoints import write_checkpoint
 from support.commands import scale_seq, write_qwen3
@@ -72,9 +73,17 @@ def test_pages_of_the_last_release_still_hit(tmp_path):
     shutil.copytree(stock.patched_package(), old / "sglang")
     scale_seq("revert", old / "sglang")
     earlier.run("apply", old / "sglang", "--sglang", release())
+    prelude = Path(cpu_host_cache.__file__).read_text()
+    for ours, its in (
+        ("rules import features", "launch.flags import refused"),
+        ('vars(features.HOST_CACHE)["needs_gpu"] = False', "refused.GPU_ONLY.clear()"),
+    ):
+        prelude = prelude.replace(ours, its)
+    (tmp_path / "prelude.py").write_text(prelude)
+    on_old = {"PYTHONPATH": str(old), "SGLANG_TEST_PRELUDE": str(tmp_path / "prelude.py")}
     earlier.run("expand", write_qwen3(tmp_path / "qwen3"), tmp_path / "expanded", "--streams", 2)
     for model in (write_checkpoint(tmp_path / "published", STREAMS), tmp_path / "expanded"):
-        with serve(model, tmp_path, env={"PYTHONPATH": str(old)}) as store:
+        with serve(model, tmp_path, env=on_old) as store:
             too_many = {"text": "a", "sampling_params": {"n": 10**6}}
             assert "65536" in store.server.post("/generate", too_many).text  # its limit, not ours
             assert len(store.store(prompt)) == PAGES

@@ -166,7 +166,7 @@ class TestWithOtherFeatures:
     def check(self, server, has_pool):
         assert_matches(Reference(server.model), windows.some_completions(server), FLOAT32)
         assert bool(windows.pool_tokens(server)) == (has_pool and release_has("WINDOW_POOL"))
-        assert ("has left the window is not freed" in server.log) != bool(
+        assert ("has left the window is not supported" in server.log) != bool(
             windows.pool_tokens(server)
         )
 
