@@ -21,7 +21,7 @@ def is_paused(scheduler: Scheduler) -> bool:
 
 def prefix_tokens(req: Any) -> int:
     """Those whose KV a request has in the pool already."""
-    return len(req.prefix_indices) if within("<1.0.1") else int(req.prefix_len)
+    return len(req.prefix_indices) if within("<0.5.22") else int(req.prefix_len)
 
 
 def aborted() -> Any:

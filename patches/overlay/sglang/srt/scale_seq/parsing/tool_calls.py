@@ -65,7 +65,7 @@ def _advance(parser: Any, chunk: str) -> Parts:
         for index, call in enumerate(calls[stream.num_calls :], stream.num_calls)
     ]
     stream.num_calls += len(new)
-    return stream.answer.extend_to(answer if is_last.get() else answer.rstrip()), new
+    return stream.answer.extend_to(answer if is_last.get() or calls else answer.rstrip()), new
 
 
 def parse_array_chunk(proceed: Callable[[], Any], parser: Any, chunk: str) -> Any:
