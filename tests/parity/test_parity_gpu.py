@@ -7,6 +7,7 @@ import random
 import pytest
 
 from support import embeds, interleave, mixing, scenarios
+from support.features import release
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
 from support.server import ADMIN
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.gpu
 POOL = f"{scenarios.SMALL_POOL} 1024"
 EAGER = "--cuda-graph-backend-decode disabled --cuda-graph-backend-prefill disabled"
 ALSO_EAGER = [
-    "--disable-cuda-graph",
+    "--disable-cuda-graph" if release().startswith("0.") else EAGER,
     "--disable-decode-cuda-graph --disable-prefill-cuda-graph",
     '--cuda-graph-config {"decode":{"backend":"disabled"},"prefill":{"backend":"disabled"}}',
 ]
