@@ -259,3 +259,12 @@ def test_a_later_release_lends_its_variant_and_names_its_other_patches(mini):
     mini.run("export", "build/rebase-1.5")
     assert len(list(mini.patches.glob("hooks/kv-pool*"))) == 2
     assert "'scale_seq'" in mini.applied("1.5", "srt/pool.py")
+
+
+def test_a_release_between_two_goes_by_the_ranges_that_name_it(mini):
+    rebase(mini, {}, code=0)
+    mini.run("export", "build/rebase-2.0")
+    edit(mini.patches / "series", "hooks/kv-pool.patch", "hooks/kv-pool.patch  !=1.5")
+    wheel = mini.publish("1.5", changed("srt/pool.py", "value 10", "value ten"))
+    output = mini.run("rebase", "--onto", "1.5", "--wheel", wheel)
+    assert "hooks/kv-pool.patch\n            left out, as its range says" in output

@@ -113,11 +113,18 @@ def _carry(
     # A fork gets its release's own series from `apply`, and so no other release's variants.
     draft = None if to_fork else Draft(stack)
 
+    # Below a supported release, a range that leaves this one out was written with it in mind.
+    is_between = any(Version(each) > Version(version) for each in stack.releases) and not to_fork
+
     results, taken, picks = [], [], []
     for patch, commit in zip(series.patches, commits, strict=True):
         if patch.is_generated:
             patch = release_patch(version)
-        if draft and (variant := _fitting_variant(git, draft, patch)):
+        variant = draft and _fitting_variant(git, draft, patch)
+        if draft and not variant and is_between and _has_ended(draft, patch, version):
+            results.append(PatchResult(patch.name, Verdict.CLEAN, ("left out, as its range says",)))
+            continue
+        if variant:
             commit_series(git, Series(version, (variant,)), "HEAD", version)
             results.append(PatchResult(variant.name, Verdict.CLEAN, (f"in place of {patch.name}",)))
             patch, commit = variant, git.text("rev-parse", "HEAD")
@@ -128,6 +135,8 @@ def _carry(
 
     ours = [PACKAGE_PREFIX + path for path in Series(version, tuple(taken)).added_paths]
     check = _check(git, old_version, version, ours, rows)
+    if is_between:
+        check = replace(check, hooks=[each for each in check.hooks if each.stops_the_start])
     later = _later_patches(git, draft, taken, version) if draft else []
     report = RebaseReport(check, None, results, [], later)
     try:
@@ -162,6 +171,11 @@ def _fitting_variant(git: Git, draft: Draft, patch: Patch) -> Patch | None:
     if not others or applies(git, patch):
         return None
     return next((other for other in reversed(others) if applies(git, other)), None)
+
+
+def _has_ended(draft: Draft, patch: Patch, version: str) -> bool:
+    lines = [entry.line for entry in draft.variants(draft.family(patch.name))]
+    return bool(lines) and not any(line.covers(version) for line in lines)
 
 
 def _later_patches(git: Git, draft: Draft, taken: list[Patch], version: str) -> list[str]:

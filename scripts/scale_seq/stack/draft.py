@@ -54,7 +54,8 @@ class Draft:
 
     def family(self, name: str) -> str:
         stem, _, suffix = name.removesuffix(".patch").rpartition("-")
-        return f"{stem}.patch" if suffix in self.releases and not name.startswith(CORE) else name
+        is_variant = re.fullmatch(r"\d+(\.\w+)+", suffix) and not name.startswith(CORE)
+        return f"{stem}.patch" if is_variant else name
 
     def variants(self, family: str) -> list[Entry]:
         return [entry for entry in self.entries if self.family(entry.name) == family]
