@@ -48,13 +48,6 @@ def pair_servers(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def with_lora():
-    from support.features import skip_without
-
-    skip_without("LORA")
-
-
-@pytest.fixture(scope="session")
 def fleet(request, tmp_path_factory):
     import torch
 

@@ -122,7 +122,7 @@ class TestGeneration:
 
 
 @pytest.mark.slow
-def test_adapters(with_lora, tmp_path, monkeypatch):
+def test_adapters(tmp_path, monkeypatch):
     """The adapter is a repository in the Hub's cache."""
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))

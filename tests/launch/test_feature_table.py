@@ -6,7 +6,6 @@ from support.commands import ROOT
 
 def row(feature):
     needs = [
-        feature.releases_in_words and f"sglang {feature.releases_in_words}",
         feature.needs_gpu and "a GPU",
         feature.needs and feature.needs.title,
     ]
@@ -17,13 +16,15 @@ def row(feature):
     title = feature.title[0].upper() + feature.title[1:]
     if feature.name.startswith("--"):
         title += f", `{feature.name}`"
-    if feature not in features.FEATURES:
-        title += ", which is switched off and not refused"
+    if feature.gives_way:
+        title += ", which gives way"
     return f"| {title} | {', '.join(filter(None, needs))} | {'; '.join(excluded)} |"
 
 
 def table():
-    rows = map(row, (*features.FEATURES, features.WINDOW_POOL))
+    rows = (
+        row(each) for each in features.FEATURES if each.needs_gpu or each.needs or each.excludes
+    )
     return "\n".join(["| Feature | Needs | Not with |", "| --- | --- | --- |", *rows])
 
 

@@ -21,7 +21,7 @@ def model(talker):
 
 
 @pytest.fixture(scope="package")
-def server(with_lora, model):
+def server(model):
     with Server(model, model.parent, f"{FLAGS} {adapters.prepare(model)}", env=ADMIN) as server:
         yield server
 

@@ -115,7 +115,7 @@ def test_adapters_outlive_a_release_and_an_update(server, tmp_path):
 
 
 @pytest.mark.slow
-def test_embeddings(with_lora, model, mixed, tmp_path, rng):
+def test_embeddings(model, mixed, tmp_path, rng):
     prompts = [random_prompt(rng, 20)] * len(adapters.NAMES)
     with Server(model, tmp_path, f"--is-embedding {adapters.prepare(model)}") as server:
         replies = answer(server, "/encode", {"input_ids": prompts, "lora_path": adapters.NAMES})
@@ -124,7 +124,7 @@ def test_embeddings(with_lora, model, mixed, tmp_path, rng):
 
 
 @pytest.mark.slow
-def test_beside_a_quantised_checkpoint(with_lora, tmp_path):
+def test_beside_a_quantised_checkpoint(tmp_path):
     model = quantised.write(tmp_path / "model", quantised.compressed(quantised.w4a16(128)))
     plain = quantised.plain_twin(model)
     with Server(model, tmp_path, adapters.prepare(plain)) as server:
@@ -133,7 +133,7 @@ def test_beside_a_quantised_checkpoint(with_lora, tmp_path):
 
 
 @pytest.mark.slow
-def test_with_a_sliding_window(with_lora, tmp_path):
+def test_with_a_sliding_window(tmp_path):
     model = write_checkpoint(tmp_path / "model", 2, **windows.window(24, 0))
     mixed = adapters.Mixed(Reference(model))
     with Server(model, tmp_path, f"--chunked-prefill-size 32 {adapters.prepare(model)}") as server:
@@ -143,7 +143,7 @@ def test_with_a_sliding_window(with_lora, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("layout", [parallel.TP, parallel.TP_ONE_KV_HEAD], ids=["tp", "one head"])
-def test_tensor_parallel(with_lora, layout, tmp_path):
+def test_tensor_parallel(layout, tmp_path):
     streams, differences, flags = layout
     model = write_checkpoint(tmp_path / "model", streams, **differences)
     flags += f" --chunked-prefill-size 32 {adapters.prepare(model)}"

@@ -3,7 +3,6 @@
 import pytest
 
 from support.adapters import Adapter, load
-from support.features import release_has
 from support.launching import resolve
 from support.parity import FLOAT32, assert_matches
 from support.reference import Reference
@@ -27,21 +26,12 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("flags", REFUSED)
-def test_refused(with_lora, model, tmp_path, flags):
+def test_refused(model, tmp_path, flags):
     with pytest.raises(SystemExit, match=REFUSED[flags]):
         resolve(model, flags.format(Adapter(4).write(model, tmp_path)))
 
 
-@pytest.mark.short
-def test_a_release_serves_adapters_or_names_those_that_do(model):
-    if release_has("LORA"):
-        assert resolve(model, f"{ROOM} all").enable_lora
-    else:
-        with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
-            resolve(model, f"{ROOM} all")
-
-
-def test_a_server_that_starts_with_room_and_no_adapter(with_lora, model, tmp_path):
+def test_a_server_that_starts_with_room_and_no_adapter(model, tmp_path):
     flags = f"{ROOM} q_proj down_proj --max-loras-per-batch 1 --max-loaded-loras 2"
     named = {str(rank): Adapter(rank, ("k_proj", "down_proj")) for rank in (2, 5, 8)}
     with Server(model, tmp_path, flags, env=ADMIN) as server:

@@ -13,7 +13,7 @@ from support.parity import BFLOAT16, assert_matches, gap, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("with_lora")]
+pytestmark = pytest.mark.gpu
 
 
 class Adapted(adapters.AtStart, Setup):

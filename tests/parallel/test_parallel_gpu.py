@@ -1,6 +1,5 @@
 """Tensor, pipeline and data parallelism: on two cards, or with two ranks on the only one."""
 
-import os
 import random
 from dataclasses import dataclass
 
@@ -9,7 +8,6 @@ import torch
 
 from support import adapters, drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
-from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.nodes import TwoNodes
 from support.parity import BFLOAT16, assert_matches, random_prompt
@@ -37,11 +35,8 @@ class TwoRanks(Setup):
             flags += f" --page-size 16 {drafts.prepare(self.algorithm, folder / 'draft')}"
             env |= speculation.ALWAYS
         if torch.cuda.device_count() == 1 and "--dp-size" in flags:
-            # sglang gives each replica one entry of this list, which CUDA reads up to the -1.
-            card = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-            env["CUDA_VISIBLE_DEVICES"] = f"{card},-1,{card}"
-            env["SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS"] = "1"
-            flags += " --gpu-id-step 2"
+            env |= parallel.sharing_a_card()
+            flags += f" {parallel.SHARING_A_CARD}"
         elif torch.cuda.device_count() == 1:
             launch = TwoNodes
         return launch(model, folder, flags, device="cuda", env=env)
@@ -93,7 +88,6 @@ def test_both_ranks_cascade(served):
 
 @serving(*DRAFTED)
 def test_speculation(served):
-    skip_without("SPECULATION")
     server, reference = served
     speculation.check_every_accepted_length(server, reference, BFLOAT16)
     assert_graphs_replay(server, lambda: scenarios.check(scenarios.batch, *served, BFLOAT16))
@@ -118,7 +112,7 @@ class Adapted(adapters.AtStart, TwoRanks):
 
 
 @serving(Adapted("tp-lora", 4, "--tp-size 2", CASCADE))
-def test_adapters(with_lora, served, tmp_path):
+def test_adapters(served, tmp_path):
     server, mixed = served
     for scenario in (scenarios.batch, scenarios.chunks, scenarios.retraction):
         scenarios.check(scenario, adapters.mixing(server), mixed, BFLOAT16)

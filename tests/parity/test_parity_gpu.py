@@ -7,9 +7,9 @@ import random
 import pytest
 
 from support import embeds, interleave, mixing, scenarios
-from support.features import release
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
+from support.release import release
 from support.server import ADMIN
 
 pytestmark = pytest.mark.gpu

@@ -18,7 +18,6 @@ from scale_seq.models.rules import cards, checkpoint
 from support import drafts, quantised, scenarios, speculation
 from support.checkpoints import make_config, write_files
 from support.commands import edit_config, read_config, scale_seq
-from support.features import skip_without
 from support.folders import ABSENT, assert_stops, changed, doctor, save
 from support.launching import H100_MB, resolve
 from support.loading import load, single_rank
@@ -48,7 +47,6 @@ STATIC, CHANNELS = compressed(FP8_STATIC), compressed(FP8_CHANNEL)
 
 @pytest.fixture(scope="module", autouse=True)
 def usual(tmp_path_factory):
-    skip_without("QUANTISED")
     folder = tmp_path_factory.mktemp("usual")
     with single_rank(save(folder / "model"), folder):
         yield folder / "model"

@@ -11,7 +11,6 @@ from benchmarks.shapes import VOCAB_SIZE, W4A16, write_8b_shape
 from scale_seq.cli import main
 from scale_seq.models.gpu import first_gpu
 from support.commands import edit_config
-from support.features import skip_without
 from support.server import Server
 
 pytestmark = pytest.mark.gpu_8b
@@ -24,7 +23,6 @@ SMALL_CARD = "--chunked-prefill-size 256 --max-running-requests 256 --cuda-graph
 
 def test_24_gb_hold_20000_tokens_as_doctor_predicts(tmp_path):
     """This process takes the rest of the card."""
-    skip_without("QUANTISED")
     model = write_8b_shape(tmp_path / "model", 8)
     edit_config(model, quantization_config=W4A16)
     flags = "--kv-cache-dtype fp8_e4m3"

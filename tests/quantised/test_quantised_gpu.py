@@ -7,7 +7,6 @@ import pytest
 
 from support import quantised, scenarios, speculation
 from support.commands import scale_seq
-from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_inputs, round_kv
 from support.nodes import TwoNodes
@@ -61,11 +60,6 @@ SETUPS = [
     Quantised("w4a16-kv-ngram", 2, "--speculative-algorithm NGRAM", speculation.ALWAYS, recipe=W4),
     Quantised("quantised-tp", 2, "--tp-size 2", UNEVEN, recipe=EVERY_KERNEL),
 ]
-
-
-@pytest.fixture(scope="module", autouse=True)
-def release():
-    skip_without("QUANTISED")
 
 
 @serving(*SETUPS)

@@ -14,7 +14,7 @@ import torch
 
 from support import sessions, soak
 from support.checkpoints import write_checkpoint
-from support.parity import FLOAT32, assert_matches, random_prompt
+from support.parity import BFLOAT16, FLOAT32, assert_matches, random_prompt
 from support.reference import Reference, SwappedStreams
 from support.server import Server, generate_body
 from support.soak.answers import Answer
@@ -47,7 +47,7 @@ def test_short_soak(server):
 
 
 @pytest.mark.slow
-def test_short_soak_with_adapters(with_lora, server, tmp_path):
+def test_short_soak_with_adapters(server, tmp_path):
     flags = f"{soak.FLAGS['cpu']} {soak.ROOM} --max-loras-per-batch 3 --max-loaded-loras 3"
     with Server(server.model, tmp_path, flags, env=soak.ENV) as adapted:
         soak.short_soak(adapted, num_requests=200, seed=1)
@@ -120,7 +120,7 @@ def test_the_gpu_limits_pass_rounded_states_of_the_loaded_weights_alone(
         states = served.states(prompt).bfloat16().float()
     answer = Answer(Turn(prompt, 0), Exchange("/generate", {}), prompt, [], "length", states=states)
     report = Report()
-    judge = Judge(dict(enumerate(map(Reference, folders))), "cuda", report)
+    judge = Judge(dict(enumerate(map(Reference, folders))), BFLOAT16, report)
     judge.weigh(answer, loaded)
     judge.weigh_means()
     assert bool(report.faults) != is_right

@@ -27,6 +27,6 @@ LORA = f"{MIXING} {soak.ROOM} --max-loras-per-batch 3"
 
 
 @serving(Setup("soak-lora", 4, f"{soak.FLAGS['cuda']} {LORA}", env=soak.ENV))
-def test_short_soak_with_adapters(with_lora, served):
+def test_short_soak_with_adapters(served):
     server, _ = served
     soak.short_soak(server, num_requests=400, seed=1)

@@ -9,7 +9,6 @@ from transformers import AutoTokenizer
 from scale_seq.models.demo import build_demo_model
 from speculation import reciter, routes
 from support import drafts, speculation
-from support.features import skip_without
 from support.server import Server
 
 pytestmark = pytest.mark.slow
@@ -36,7 +35,6 @@ TASKS = {
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     """Holds the demo model, and the plain Qwen3 that it was expanded from."""
-    skip_without("SPECULATION")
     folder = tmp_path_factory.mktemp("demo")
     build_demo_model(folder / "demo", STREAMS)
     build_demo_model(folder / "base", 1)

@@ -10,7 +10,6 @@ from benchmarks import shapes, specs
 from benchmarks import speculation as benchmark
 from support import drafts
 from support.checkpoints import write_checkpoint
-from support.features import skip_without
 from support.launching import H100_MB, resolve
 
 NGRAM = "--speculative-algorithm NGRAM"
@@ -18,7 +17,6 @@ NGRAM = "--speculative-algorithm NGRAM"
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    skip_without("SPECULATION")
     return write_checkpoint(tmp_path_factory.mktemp("model"), 8, num_hidden_layers=4)
 
 
@@ -86,14 +84,6 @@ def test_a_draft_that_does_not_fit_is_refused(model, tmp_path, algorithm, differ
     line = refusal(model, drafts.prepare(algorithm, tmp_path, **differences))
     assert f"the draft {tmp_path} " in line
     assert words in line
-
-
-def test_another_release_names_those_that_speculate(model, monkeypatch):
-    from sglang.srt.scale_seq import facts
-
-    monkeypatch.setattr(facts, "RELEASE", "0.5.20")
-    with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
-        resolve(model, NGRAM)
 
 
 def test_the_benchmarks_servers_start_and_are_compared(model, tmp_path):

@@ -11,7 +11,6 @@ from safetensors.torch import load_file
 from support import drafts, embeds, interleave, parallel, scenarios, speculation
 from support.checkpoints import SHAPE, write_files
 from support.drafts import WORDS
-from support.features import skip_without
 from support.parity import FLOAT32, assert_close
 from support.reference import Reference
 from support.server import ADMIN, Server
@@ -52,7 +51,6 @@ def start(name, folder):
 @pytest.fixture(scope="module")
 def servers(tmp_path_factory):
     """Each starts when it is first asked for, and stays."""
-    skip_without("SPECULATION")
     with contextlib.ExitStack() as running:
         yield functools.cache(
             lambda name: running.enter_context(start(name, tmp_path_factory.mktemp(name)))
@@ -214,7 +212,6 @@ def test_an_update_changes_the_target_alone(served, tmp_path):
 
 def test_a_draft_stands_aside_and_then_reads_what_it_missed(tmp_path):
     """The draft is the model's twin, so a step accepts a whole chain unless it decodes plainly."""
-    skip_without("SPECULATION")
     model, rng = drafts.write_target(tmp_path / "model", 1), random.Random(0)
     tensors = load_file(model / "model.safetensors")
     twin = write_files(tmp_path / "twin", SHAPE | drafts.PLAIN, tensors)

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from support import drafts, embeds, interleave, scenarios, speculation
-from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv, round_weights
 from support.parity import BFLOAT16, assert_matches
@@ -55,11 +54,6 @@ SETUPS = [*EACH_DRAFT, LONG_CHAINS]
 QUANTISED = drafted(
     "STANDALONE", "triton", 2, "--quantization fp8 --kv-cache-dtype fp8_e4m3", quantise=to_fp8
 )
-
-
-@pytest.fixture(scope="module", autouse=True)
-def release():
-    skip_without("SPECULATION")
 
 
 @serving(*EACH_DRAFT)

@@ -8,7 +8,6 @@ import pytest
 from speculation import routes
 from speculation.reciter import SCRIPTS, prompt_for, write_reciter
 from speculation.routes import Ask, assert_all_agree
-from support.features import release_has
 from support.server import Server
 from support.speculation import ALWAYS
 
@@ -29,13 +28,13 @@ PARSERS = {
     ],
 )
 def servers(request, tmp_path_factory):
-    """Without speculation, and with it or else with a chunk every five tokens."""
+    """Without speculation, and with it."""
     folder = tmp_path_factory.mktemp("recited")
-    model, several = write_reciter(folder / "model"), "--stream-interval 5"
+    model = write_reciter(folder / "model")
     with contextlib.ExitStack() as running:
         started = [
             running.push(Server(model, folder, f"{PARSERS[request.param]} {flags}", env=ALWAYS))
-            for flags in ("", NGRAM if release_has("SPECULATION") else several)
+            for flags in ("", NGRAM)
         ]
         yield [server.wait() for server in started]
 
@@ -43,10 +42,9 @@ def servers(request, tmp_path_factory):
 def test_the_model_recites_and_drafts_are_accepted(servers):
     for index, script in enumerate(SCRIPTS):
         assert assert_all_agree(servers, routes.generate, Ask(prompt_for(index))).text == script
-    if servers[1].info["speculative_algorithm"]:
-        body = {"text": prompt_for(0), "sampling_params": {"temperature": 0}}
-        meta = servers[1].post("/generate", body).json()["meta_info"]
-        assert meta["completion_tokens"] > 2 * meta["spec_verify_ct"]
+    body = {"text": prompt_for(0), "sampling_params": {"temperature": 0}}
+    meta = servers[1].post("/generate", body).json()["meta_info"]
+    assert meta["completion_tokens"] > 2 * meta["spec_verify_ct"]
 
 
 @pytest.mark.parametrize("route", [routes.chat, routes.messages, routes.responses])

@@ -6,9 +6,9 @@ import time
 import pytest
 
 from support import late_graphs
-from support.features import release
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16, assert_matches, random_prompt
+from support.release import release
 
 pytestmark = pytest.mark.gpu
 

@@ -12,10 +12,10 @@ from support import adapters, cpu_host_cache, parallel, soak, stock, stored_page
 from support.adapters import Adapter
 from support.checkpoints import write_checkpoint
 from support.commands import scale_seq, write_qwen3
-from support.features import release, release_has, skip_without
 from support.launching import H100_MB, resolve
 from support.parity import FLOAT32
 from support.reference import Reference
+from support.release import release
 from support.released import Released
 from support.server import Server
 from support.soak.shelf import ROOM
@@ -41,7 +41,6 @@ def model(folder):
 
 @contextlib.contextmanager
 def serve(model, folder, flags="", env=None):
-    skip_without("STORED_PAGES")
     flags = f"{stored_pages.FLAGS} --max-total-tokens 384 --chunked-prefill-size 64 {flags}"
     env = stored_pages.environment(folder / "new/pages", "cpu") | (env or {})
     with Server(model, folder, flags, env=env) as server:
@@ -208,10 +207,6 @@ def test_refusals(model):
     def launch(flags):
         return resolve(model, f"--hicache-storage-backend file {flags}", gpu_mb=H100_MB)
 
-    if not release_has("STORED_PAGES"):
-        with pytest.raises(SystemExit, match=r"use 0\.5\.17 or 1\.0\.1"):
-            launch("--enable-hierarchical-cache")
-        return
     assert launch("--enable-hierarchical-cache").hicache_storage_backend == "file"
     with pytest.raises(SystemExit, match="add --enable-hierarchical-cache"):
         launch("")

@@ -7,7 +7,6 @@ import torch
 
 from support import soak, stored_pages
 from support.checkpoints import write_checkpoint
-from support.features import skip_without
 from support.fleet import GPU_FLAGS, Setup, serving
 from support.fp8 import FP8, round_kv
 from support.parity import BFLOAT16
@@ -33,11 +32,6 @@ FIRST = Storing("stored-first", 8, config=WIDE)
 SECOND = Storing("stored-second", 8, "--attention-backend triton", config=WIDE)
 IN_FP8 = Storing("stored-fp8", 8, "--kv-cache-dtype fp8_e4m3", config=WIDE)
 SHARED = prompt_named("shared")
-
-
-@pytest.fixture(scope="module", autouse=True)
-def release():
-    skip_without("STORED_PAGES")
 
 
 @pytest.fixture

@@ -1,23 +1,17 @@
 """Resolve a launch command in this process, as `sglang.launch_server` does before it starts."""
 
-import argparse
 import contextlib
-import functools
 import os
 import shlex
-import sys
 from unittest import mock
 
 H100_MB = 80 * 1024
 
 
-@functools.cache
 def parser():
-    from sglang.srt.server_args import ServerArgs
+    from sglang.srt.scale_seq.launch import dry_run
 
-    command = argparse.ArgumentParser()
-    ServerArgs.add_cli_args(command)
-    return command
+    return dry_run.parser()
 
 
 def published_flags():
@@ -30,33 +24,13 @@ def published_flags():
     )
 
 
-@contextlib.contextmanager
-def _card(memory_mb, capability):
-    """Answer what the launch asks about the card. No kernel runs."""
-    with contextlib.ExitStack() as patches:
-        asked = mock.patch("torch.cuda.get_device_capability", return_value=capability)
-        patches.enter_context(asked)
-        for name, module in list(sys.modules.items()):
-            if name.startswith("sglang.") and "get_device_memory_capacity" in vars(module):
-                memory = mock.patch.object(
-                    module, "get_device_memory_capacity", lambda *_: memory_mb
-                )
-                patches.enter_context(memory)
-        yield
-
-
 def resolve(model, flags="", *, gpu_mb=None, capability=(9, 0), env=None):
     """The resolved `ServerArgs`, for the CPU or for a card with `gpu_mb` of memory."""
-    from sglang.srt.scale_seq.compat import args as compat_args
-    from sglang.srt.server_args import ServerArgs
+    from sglang.srt.scale_seq.launch import dry_run
 
     device = "--device cpu"
     if gpu_mb:  # this process has the CPU engine's defaults for these two
         device = "--device cuda --dtype bfloat16 --cuda-graph-backend-prefill breakable"
-    given = parser().parse_args(["--model-path", str(model), *shlex.split(f"{device} {flags}")])
-    card = _card(gpu_mb, capability) if gpu_mb else contextlib.nullcontext()
+    card = dry_run.assuming_card(gpu_mb, *capability) if gpu_mb else contextlib.nullcontext()
     with mock.patch.dict(os.environ, env or {}), card:  # resolving sets variables
-        args = ServerArgs.from_cli_args(given)
-        if hasattr(args, "resolve_once"):
-            args.resolve_once()
-    return compat_args.view(args)
+        return dry_run.resolve(["--model-path", str(model), *shlex.split(f"{device} {flags}")])

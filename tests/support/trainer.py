@@ -87,7 +87,7 @@ class Trainer:
         from sglang.srt.utils import init_custom_process_group
 
         listener = socket.create_server(("127.0.0.1", 0))
-        port, size = listener.getsockname()[1], 1 + self.num_ranks
+        port, size = listener.getsockname()[1], 1 + self.num_ranks * self.server.info["dp_size"]
         self.group_name = f"trainer-{port}"
         store = dist.TCPStore(
             "127.0.0.1",

@@ -14,14 +14,10 @@ from transformers import Qwen3Config
 from benchmarks.shapes import write_8b_shape
 from scale_seq.cli import main
 from scale_seq.models import capacity
-from scale_seq.models.capacity import Flags, Host
 from scale_seq.models.checks import read_config
-from scale_seq.models.diagnosis import Diagnosis
-from scale_seq.models.model_checks import check_model
 from scale_seq.models.rules import checkpoint, pool_split
 from support.checkpoints import make_config, write_checkpoint
 from support.commands import edit_config
-from support.features import release_has
 from support.folders import ABSENT, changed, overriding
 from support.launching import H100_MB, resolve
 from support.windows import window
@@ -81,7 +77,7 @@ def model(tmp_path_factory):
     ],
 )
 def test_sglang_learns_of_the_window_in_tokens(model, flags, reach):
-    config, reach = model_config(model, flags), reach if release_has("WINDOW_POOL") else None
+    config = model_config(model, flags)
     assert (config.sliding_window_size, config.is_hybrid_swa) == (reach, bool(reach))
     assert config.row_window.layers == (0,)
 
@@ -118,8 +114,6 @@ def test_the_pools_fill_the_memory_and_hold_any_request():
     [(0, ""), (9, ""), (9, "--swa-full-tokens-ratio 0.1 --tp-size 2 --kv-cache-dtype fp8_e4m3")],
 )
 def test_doctor_divides_memory_as_the_server_does(tmp_path, first_layer, flags):
-    if not release_has("WINDOW_POOL"):
-        pytest.skip("this release has one pool")
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.scale_seq.scheduler.windows import pools
 
@@ -150,10 +144,3 @@ def test_doctor_divides_memory_as_the_server_does(tmp_path, first_layer, flags):
     assert found["pool_tokens"] == sizes.max_total_num_tokens > plain_tokens
     assert found["window_pool_tokens"] == sizes.swa_max_total_num_tokens
     assert found["kv_bytes_per_token_past_window"] * 36 == found["kv_bytes_per_token"] * first_layer
-
-
-@pytest.mark.parametrize(("release", "frees"), [("0.5.17", True), ("0.5.20", False)])
-def test_doctor_sizes_the_pool_of_its_release(model, release, frees):
-    diagnosis = Diagnosis()
-    check_model(diagnosis, str(model), Flags(), Host(release=release, card_gib=24))
-    assert ("window_pool_tokens" in diagnosis.capacity) == frees

@@ -13,7 +13,6 @@ from support import drafts, mixing, parallel, scenarios, soak, speculation, wind
 from support.checkpoints import write_checkpoint
 from support.colocated import SAVER, Colocated
 from support.commands import edit_config, scale_seq
-from support.features import release_has, skip_without
 from support.pairs import Pair
 from support.parity import FLOAT32, assert_matches, gap, random_prompt
 from support.reference import Reference
@@ -85,8 +84,6 @@ def test_decoding_beside_a_long_prompt(served):
 @pytest.mark.slow
 def test_idle_sessions_give_way_to_a_prompt_that_has_begun(tmp_path):
     """The window pool has room for the prompt's first chunk, and not for a window and a chunk."""
-    if not release_has("WINDOW_POOL"):
-        pytest.skip("this release has one pool")
     model, rng = write_checkpoint(tmp_path / "model", 1, **window(65, 1, 0)), random.Random(0)
     flags = f"{windows.TIGHT} --chunked-prefill-size 16 --page-size 16 --disable-radix-cache"
     with Server(model, tmp_path, flags, env=windows.OFTEN) as server:
@@ -121,8 +118,6 @@ def test_short_soak(served):
 @pytest.mark.parametrize("first_layer", [1, 0])
 def test_a_long_request_holds_less(tmp_path, first_layer):
     """With sglang's own pace of freeing. Run it with -rP for the figures."""
-    if not release_has("WINDOW_POOL"):
-        pytest.skip("this release has one pool")
     fields = window(256, max_window_layers=first_layer, num_hidden_layers=4)
     model = write_checkpoint(tmp_path / "model", 2, **fields)
     with Server(model, tmp_path, "--chunked-prefill-size 256 --decode-log-interval 1") as server:
@@ -165,7 +160,7 @@ class TestWithOtherFeatures:
 
     def check(self, server, has_pool):
         assert_matches(Reference(server.model), windows.some_completions(server), FLOAT32)
-        assert bool(windows.pool_tokens(server)) == (has_pool and release_has("WINDOW_POOL"))
+        assert bool(windows.pool_tokens(server)) == has_pool
         assert ("has left the window is not supported" in server.log) != bool(
             windows.pool_tokens(server)
         )
@@ -178,7 +173,6 @@ class TestWithOtherFeatures:
             self.check(server, has_pool)
 
     def test_speculation(self, tmp_path):
-        skip_without("SPECULATION")
         model = drafts.write_target(tmp_path / "model", 3, **self.FIELDS)
         flags = f"{drafts.prepare('STANDALONE', tmp_path / 'draft')} --page-size 4"
         with Server(model, tmp_path, flags, env=speculation.ALWAYS) as server:
@@ -193,8 +187,6 @@ class TestWithOtherFeatures:
         assert_matches(Reference(model), [pair.generate(ids, 25) for ids in prompts], FLOAT32)
 
     def test_a_trainer_gets_both_pools(self, tmp_path):
-        if not release_has("WINDOW_POOL"):
-            pytest.skip("this release refuses the memory saver")
         model = write_checkpoint(tmp_path / "model", 3, **self.FIELDS)
         with Server(model, tmp_path, SAVER, env=ADMIN) as server:
             trainer = Colocated(server, tmp_path, FLOAT32)

@@ -73,9 +73,9 @@ class LoggedProcess:
         return self.popen.poll() is not None or bool(_CRASH.search(self.output()))
 
     def refusal(self) -> str | None:
-        """The one line with which the patched server refused to start."""
-        found = _REFUSAL.search(self.output())
-        return found[1] if found else None
+        """The lines with which the patched server refused to start."""
+        found = _REFUSAL.findall(self.output())
+        return "\n".join(dict.fromkeys(found)) or None
 
     def last_error(self) -> str | None:
         """The line of the log that best says why the server died."""

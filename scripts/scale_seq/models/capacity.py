@@ -54,11 +54,10 @@ class Host(NamedTuple):
 
     card_gib: float | None = None  # None without a GPU
     card: cards.Card = cards.Card(cards.HOPPER)
-    release: str | None = None
 
     def launch(self, config: Config, flags: Flags) -> features.Launch:
         is_quantised, has_window = bool(config.stored_quantization), config.window is not None
-        return features.Launch(flags, self.release, bool(self.card_gib), is_quantised, has_window)
+        return features.Launch(flags, bool(self.card_gib), is_quantised, has_window)
 
 
 ANY_HOST = Host()

@@ -18,8 +18,9 @@ from scale_seq.stack.options import PATH, patches_option
 from scale_seq.stack.series import Stack
 
 
-@click.command("doctor")
+@click.command("doctor", context_settings={"ignore_unknown_options": True})
 @click.argument("model", required=False)
+@click.argument("other_flags", metavar="[SERVER FLAGS]...", nargs=-1, type=click.UNPROCESSED)
 @click.option("--target", type=PATH, help="The sglang to check, as for `apply`.")
 @click.option(
     "--gpu-memory",
@@ -34,15 +35,8 @@ from scale_seq.stack.series import Stack
     help="That card's, such as 9.0 for an H100. By default the estimate holds from Ampere on.",
 )
 @click.option("--context-length", type=click.IntRange(1, 2**31), help="As for the server.")
-@click.option(
-    "--kv-cache-dtype",
-    type=click.Choice(["auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"]),
-    default="auto",
-    help="As for the server.",
-)
-@click.option(
-    "--quantization", type=click.Choice(["fp8", "compressed-tensors"]), help="As for the server."
-)
+@click.option("--kv-cache-dtype", default="auto", help="As for the server.")
+@click.option("--quantization", help="As for the server.")
 @click.option(
     "--tp-size", "--tp", type=click.IntRange(1, 1024), default=1, help="As for the server."
 )
@@ -55,6 +49,7 @@ from scale_seq.stack.series import Stack
 @patches_option
 def doctor_command(
     model: str | None,
+    other_flags: tuple[str, ...],
     target: Path | None,
     gpu_memory: float | None,
     compute_capability: float | None,
@@ -65,10 +60,12 @@ def doctor_command(
     """Check the release, the stack, the GPU and the kernels.
 
     Given a MODEL, as a folder, a config.json or a Hub name, also check it by the server's rules and
-    work out how many tokens fit. The config is enough for that: no weights are downloaded.
+    work out how many tokens fit. The config is enough for that: no weights are downloaded. Any
+    other of the server's flags may follow MODEL, and the patched sglang then judges them all.
     """
     from scale_seq.models.capacity import Flags
     from scale_seq.models.doctor import diagnose
+    from scale_seq.models.rules.flags import refused, spelling
 
     sizes = (
         gpu_memory,
@@ -78,7 +75,13 @@ def doctor_command(
     )
     if any(math.isnan(value or 0) for value in sizes):
         raise ToolError("nan is no size. Give a number.")
-    diagnosis = diagnose(stack, model, target, gpu_memory, compute_capability, Flags(**flags))
+    if model and model.startswith("-"):
+        raise ToolError(f"{model} is no option of doctor. Give the server's flags after MODEL.")
+    for name in ("kv_cache_dtype", "quantization"):  # a refused value leaves nothing to size
+        if flags[name] not in refused.ALLOWED[name]:
+            other_flags += (spelling(name), flags.pop(name))
+    card = (gpu_memory, compute_capability)
+    diagnosis = diagnose(stack, model, target, *card, Flags(**flags), other_flags)
     click.echo(json.dumps(diagnosis.as_json(), indent=2) if as_json else diagnosis)
     raise SystemExit(int(diagnosis.failed))
 

@@ -1,8 +1,10 @@
-"""Check everything that a launch depends on, without importing sglang or loading a model."""
+"""Check everything that a launch depends on, without loading a model."""
 
 from __future__ import annotations
 
+import shlex
 import sys
+from collections.abc import Sequence
 from importlib.metadata import distributions
 from pathlib import Path
 
@@ -13,8 +15,9 @@ from scale_seq.install.status import State, read_status
 from scale_seq.install.target import Target, find_target
 from scale_seq.models.capacity import DEFAULTS, Flags, Host
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
+from scale_seq.models.dry_run import check_flags
 from scale_seq.models.gpu import Gpu, first_gpu
-from scale_seq.models.model_checks import check_model
+from scale_seq.models.model_checks import check_model, locate
 from scale_seq.models.rules import cards
 from scale_seq.stack.series import Release, Stack
 
@@ -28,9 +31,10 @@ def diagnose(
     card_gib: float | None = None,
     capability: float | None = None,
     flags: Flags = DEFAULTS,
+    other_flags: Sequence[str] = (),
 ) -> Diagnosis:
     """`card_gib` and `capability` ask for the estimate on another card than this machine's."""
-    diagnosis, gpu, release = Diagnosis(), None, None
+    diagnosis, gpu, target = Diagnosis(), None, None
     with diagnosis.checking("gpu"):
         gpu = first_gpu()
         _check_gpu(diagnosis, gpu, DEFAULTS if card_gib else flags)
@@ -44,12 +48,27 @@ def diagnose(
         # Without a word on the card, promise only what holds on the oldest that takes the flags.
         oldest = cards.ADA if flags.kv_cache_dtype == "fp8_e4m3" else cards.AMPERE
         card = _card(capability) if capability else cards.Card(oldest)
+        host = Host(card_gib, card)
         with diagnosis.checking("model"):
-            host = Host(card_gib, card, release.version if release else None)
             check_model(diagnosis, model, flags, host)
-            if card_gib and (refusal := card.refusal(flags.kv_cache_dtype, None)):
+            if card_gib and (refusal := card.refusal(flags.kv_cache_dtype)):
                 diagnosis.launch_command = None
                 raise ToolError(refusal)
+        if other_flags:
+            command, diagnosis.launch_command = diagnosis.launch_command, None
+            with diagnosis.checking("flags"):
+                if (
+                    target is None
+                    or not (target.package / "srt/scale_seq/launch/dry_run.py").exists()
+                ):
+                    raise ToolError(
+                        f"only a patched sglang can judge {other_flags[0]}. Install one and run "
+                        "`scale-seq apply`, or leave the flag out."
+                    )
+                every = [*shlex.split(str(flags)), *other_flags]
+                launched = locate(model)[1]
+                if check_flags(diagnosis, target, launched, every, host, bool(gpu)) and command:
+                    diagnosis.launch_command = f"{command} {shlex.join(other_flags)}"
     return diagnosis
 
 
@@ -74,7 +93,7 @@ def _check_gpu(diagnosis: Diagnosis, gpu: Gpu | None, flags: Flags) -> None:
         return
     diagnosis.add(OK, "gpu", f"{gpu.name}, {gpu.memory_gib:.1f} GiB, driver {gpu.driver}")
     card = _card(gpu.compute_capability)
-    if refusal := card.refusal(flags.kv_cache_dtype, None):
+    if refusal := card.refusal(flags.kv_cache_dtype):
         diagnosis.add(FAIL, "gpu", refusal)
     elif not card.is_hopper:
         diagnosis.add(

@@ -25,7 +25,7 @@ _GPU_LAUNCH = "python -m sglang.launch_server --model-path {model} {flags}"
 
 def check_model(diagnosis: Diagnosis, model: str, flags: Flags, host: Host) -> None:
     """`model` is a folder, a config file or a Hub name."""
-    file, launched = _locate(model)
+    file, launched = locate(model)
     with reporting(), checkpoint.naming(launched):
         config = read_config(file.parent, file.name)
     context_tokens = flags.context_length or config.context_tokens
@@ -47,7 +47,7 @@ def check_model(diagnosis: Diagnosis, model: str, flags: Flags, host: Host) -> N
         diagnosis.launch_command = launch.format(model=shlex.quote(launched), flags=flags).rstrip()
 
 
-def _locate(model: str) -> tuple[Path, str]:
+def locate(model: str) -> tuple[Path, str]:
     """The config file, and the server's --model-path."""
     path = Path(os.path.expanduser(model))
     if path.is_dir():
@@ -98,9 +98,10 @@ def _check_flags(diagnosis: Diagnosis, config: Config, flags: Flags, host: Host)
             f"{' or '.join(map(str, sorted(cards.HEAD_SIZES)))}. Serve it with --device cpu."
         )
     checkpoint.check_launch(config, flags.quantization)
-    for refusal in features.refusals(host.launch(config, flags)):
+    refusals = features.refusals(host.launch(config, flags))
+    for refusal in refusals:
         hint = " To size it for a GPU, give --gpu-memory GIB." * ("on cpu" in refusal)
-        raise ToolError(refusal + hint)
+        diagnosis.add(FAIL, "model", refusal + hint)
     is_allowed = os.environ.get(_LONGER_CONTEXT, "").lower() in ("1", "true", "yes", "y")
     if (flags.context_length or 0) > config.context_tokens and not is_allowed:
         diagnosis.add(
@@ -110,7 +111,7 @@ def _check_flags(diagnosis: Diagnosis, config: Config, flags: Flags, host: Host)
             f"{config.context_tokens}. Ask for less, or scale RoPE and set {_LONGER_CONTEXT}=1.",
         )
         return False
-    return True
+    return not refusals
 
 
 def _check_capacity(diagnosis: Diagnosis, estimate: Estimate) -> bool:

@@ -17,7 +17,8 @@ from pathlib import Path
 
 import torch
 
-from support.soak.plans import draw_plan
+from support.soak import pairs
+from support.soak.plans import draw_plan, plan_for
 from support.soak.report import Report
 from support.soak.rounds import run_rounds
 
@@ -33,6 +34,7 @@ def _parse_arguments():
     add("--speculation", action="store_true", help="draw a draft for each round")
     add("--lora", action="store_true", help="serve adapters that come and go")
     add("--windows", action="store_true", help="give every round a sliding window, not a third")
+    add("--pairs", action="store_true", help="a round for each of a set that pairs all features")
     add("--rounds", type=int, help="default: one for 2,250 requests on a GPU, else for 1,250")
     add("--round", type=int, help="run only this round, counted from 1")
     add("--jobs", type=int, help="rounds side by side; default: two for three cores")
@@ -46,6 +48,9 @@ def _parse_arguments():
             parser.error(f"--{name} must be at least 1")
     args.device = "cuda" if torch.cuda.is_available() else "cpu"
     args.requests = args.requests or (2000 if args.device == "cpu" else 10000)
+    if args.pairs:
+        args.sets = pairs.covering_sets(pairs.soaked(args.device, torch.cuda.device_count()))
+        args.rounds = len(args.sets)
     args.rounds = args.rounds or math.ceil(args.requests / ROUND_REQUESTS[args.device])
     args.jobs = args.jobs or max(1, len(os.sched_getaffinity(0)) * 2 // 3)
     if not (args.round or 1) <= args.rounds <= args.requests:
@@ -58,7 +63,9 @@ def _command(args, number):
     given = {name: getattr(args, name) for name in ("requests", "seed", "rounds", "streams")}
     given["round"] = number
     words = [f"--{name} {value}" for name, value in given.items() if value is not None]
-    words += [f"--{name}" for name in ("speculation", "lora", "windows") if getattr(args, name)]
+    words += [
+        f"--{name}" for name in ("speculation", "lora", "windows", "pairs") if getattr(args, name)
+    ]
     words += ["--", shlex.join(args.flags)] if args.flags else []
     return f"make soak ARGS={shlex.quote(' '.join(words))}"
 
@@ -73,7 +80,12 @@ def main():
     args, start = _parse_arguments(), time.time()
     numbers = [args.round] if args.round else range(1, args.rounds + 1)
     given = (args.device, args.streams, args.flags, args.speculation, args.lora, args.windows)
-    plans = [draw_plan(args.seed, number, *given) for number in numbers]
+    plans = [
+        plan_for(args.sets[number - 1], args.seed, number, *given[:3])
+        if args.pairs
+        else draw_plan(args.seed, number, *given)
+        for number in numbers
+    ]
     for plan in plans:
         plan.num_requests = len(range(plan.number - 1, args.requests, args.rounds))
         plan.command = _command(args, plan.number)

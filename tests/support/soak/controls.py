@@ -7,9 +7,9 @@ import time
 from dataclasses import dataclass, field
 
 from support import checkpoints, drafts
-from support.colocated import buckets
+from support.colocated import Colocated, buckets
+from support.soak.references import plain_model
 from support.soak.report import Fault
-from support.trainer import Trainer
 
 # The fields of each kind of update.
 UPDATES = {
@@ -22,14 +22,17 @@ UPDATES = {
     "buckets, in a pause": {},
 }
 OTHERS = ["retract", "in_place", "abort", "update from an empty folder", "update without a flush"]
+REFRESH, RELEASES = "the same weights again, in a retracting pause", "releases of memory"
 _PAUSE_SECONDS = 0.05
 
 
-def draw_actions(rng):
+def draw_actions(rng, takes_updates):
     """An update and another action for each wave."""
+    if not takes_updates:
+        yield from itertools.cycle([("in_place", "retract"), ("abort", "retract")])
     yield "disk", "in_place"  # neither aborts, so the first wave's squeeze ends in retractions
-    yield "buckets", "retract"
-    decks = (rng.sample(list(deck), len(deck)) for deck in (UPDATES, OTHERS))
+    yield "buckets", REFRESH
+    decks = (rng.sample(list(deck), len(deck)) for deck in (UPDATES, [*OTHERS, REFRESH]))
     yield from zip(*map(itertools.cycle, decks), strict=True)
 
 
@@ -54,10 +57,12 @@ class Controls:
 
     def __init__(self, client, folder, report):
         self.client, self.events = client, report.events
-        self.trainer = Trainer(client.server, folder, tolerance=None)
+        self.trainer = Colocated(client.server, folder, tolerance=None)
+        self.trainer.config.pop("quantization_config", None)
         maker = drafts if client.server.info["speculative_algorithm"] else checkpoints
         self.tensors = [maker.make_tensors(self.trainer.config, seed) for seed in (0, 1)]
-        self.folders = [client.server.model, self.trainer.save(self.tensors[1])]
+        self.takes_updates = plain_model(client.server) == client.server.model
+        self.folders = [plain_model(client.server), self.trainer.save(self.tensors[1])]
         self.switches = []  # the span of each update that changed the checkpoint
         self.aborts = []  # the spans in which every request may be aborted
         self.last_words = ""  # the reply to the last update
@@ -85,8 +90,22 @@ class Controls:
                 self.events["updates that had to be refused"] += 1
             elif action == "update without a flush":  # to the same weights, so that no KV is stale
                 await self._update("disk", self.folders[self.loaded], flush_cache=False)
+            elif action == REFRESH:
+                await self._in_a_pause("retract", self._refresh)
             else:
                 await self._in_a_pause(action, lambda: asyncio.sleep(_PAUSE_SECONDS))
+
+    async def _refresh(self):
+        """The retracted requests go on afterwards, from nothing but their tokens."""
+        releases = self.client.server.info["enable_memory_saver"]
+        if releases:
+            await self.client.call(self.trainer.release)
+            await self.client.call(self.trainer.resume, "weights")
+        if not await self._update("disk", self.folders[self.loaded]):
+            raise Fault("an update in a retracting pause was refused", detail=self.last_words)
+        if releases:
+            await self.client.call(self.trainer.resume, "kv_cache", "cuda_graph")
+            self.events[RELEASES] += 1
 
     async def switch_when_idle(self):
         if not await self._switch("disk"):

@@ -7,7 +7,7 @@ import torch
 
 from support.checkpoints import SHAPE, WEIGHT_STD
 from support.embeds import with_soft_tokens
-from support.parity import BFLOAT16, FLOAT32, Gap
+from support.parity import FLOAT32, Gap
 from support.penalties import penalised
 from support.soak.report import Fault, Gaps
 
@@ -15,10 +15,11 @@ SCORES, STATES = "log-probabilities", "features of hidden states"
 # The head is random, so an error of e in each feature of a state is an error of this many e in
 # each logit. A state may be just as far off as would move its log-probabilities to their limit.
 _HEAD_GAIN = WEIGHT_STD * math.sqrt(SHAPE["hidden_size"])
-TOLERANCES = {
-    "cpu": {SCORES: FLOAT32, STATES: FLOAT32},
-    "cuda": {SCORES: BFLOAT16, STATES: Gap(*(limit / _HEAD_GAIN for limit in BFLOAT16))},
-}
+
+
+def tolerances_for(scores):
+    states = scores if scores == FLOAT32 else Gap(*(limit / _HEAD_GAIN for limit in scores))
+    return {SCORES: scores, STATES: states}
 
 
 class Verdict(NamedTuple):
@@ -38,8 +39,9 @@ class Verdict(NamedTuple):
 
 
 class Judge:
-    def __init__(self, references, device, report):
-        self.references, self.tolerances, self.report = references, TOLERANCES[device], report
+    def __init__(self, references, tolerance, report):
+        self.references, self.report = references, report
+        self.tolerances = tolerances_for(tolerance)
 
     def weigh(self, answer, checkpoints):
         """The answer must come wholly from one of `checkpoints`, the keys of some references."""

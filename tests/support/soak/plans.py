@@ -5,7 +5,7 @@ import math
 import random
 from dataclasses import dataclass, field
 
-from support.features import release_has
+from scale_seq.models.rules import features
 from support.scenarios import SMALL_POOL
 from support.server import ADMIN
 from support.soak.shelf import ROOM
@@ -85,8 +85,6 @@ WINDOWS = {
     "SGLANG_SWA_EVICTION_INTERVAL": ["1", "8", "8", "32"],
 }
 _HAS_WINDOW = [True, False, False]
-_NOT_WITH_SPECULATION = """--enable-mixed-chunk --enable-return-hidden-states
---enable-streaming-session --enable-hierarchical-cache"""
 LORA = {ROOM: [True], "--max-loras-per-batch": [2, 3, 3], "--max-loaded-loras": [False, 3]}
 LARGE_PASS_ROWS = 256
 
@@ -100,6 +98,7 @@ class Plan:
     flags: str
     env: dict
     config: dict = field(default_factory=dict)  # what differs in the checkpoint
+    features: tuple = ()  # their titles, where the round is there for these
     num_requests: int = 0
     command: str = ""  # that repeats it
     deadline: float = math.inf  # by `time.time`
@@ -113,25 +112,65 @@ class Plan:
         ours = ("SGLANG_SCALE_SEQ", "SGLANG_SWA")
         switches = [f"{k}={v}" for k, v in self.config.items()]
         switches += [f"{k}={v}" for k, v in self.env.items() if k.startswith(ours)]
+        switches += ["quantised"] * (features.QUANTISED.title in self.features)
         return f"Round {self.number}: n={self.streams} {' '.join([*switches, self.flags])}"
 
 
+def plan_for(chosen, seed, number, device, streams=None, fixed_flags=()):
+    """A round with just these of the table's features. All else is drawn."""
+    examples = {each: each.example.split() for each in features.FEATURES if each.example}
+    absent = [words for each, words in examples.items() if each not in chosen]
+    decks = {words[0]: [False] for words in absent if words[0] != "--attention-backend"}
+    if device == "cuda":
+        decks["--attention-backend"] = ["fa3", "triton"]
+    if features.HOST_CACHE in chosen:
+        decks["--enable-hierarchical-cache"] = [True]
+    if features.STORED_PAGES in chosen:
+        decks |= FILES
+    if features.MIXED_CHUNKS in chosen:
+        decks["--chunked-prefill-size"] = [32]
+    if {features.FP8_WEIGHTS, features.FP8_KV} & set(chosen):  # errors grow with EAGLE3's 8 layers
+        decks["--speculative-algorithm"] = ["NGRAM", "STANDALONE"]
+    if features.QUANTISED in chosen:
+        decks["--speculative-algorithm"] = ["NGRAM"]
+    drawn = (features.SPECULATION, features.LORA)
+    if features.SPECULATION not in chosen:
+        decks["--speculative-algorithm"] = [False]
+    flags = [each.example for each in chosen if each not in drawn] + list(fixed_flags)
+    options = [each in chosen for each in (*drawn, features.WINDOW)]
+    plan = draw_plan(seed, number, device, streams, flags, *options, overrides=decks)
+    plan.features = tuple(each.title for each in chosen)
+    return plan
+
+
 def draw_plan(
-    seed, number, device, streams=None, fixed_flags=(), speculation=False, lora=False, windows=False
+    seed,
+    number,
+    device,
+    streams=None,
+    fixed_flags=(),
+    speculation=False,
+    lora=False,
+    windows=False,
+    overrides=None,
 ):
     """The server of the round `number`, from 1. What is drawn gives way to what is fixed."""
     fixed_flags = " ".join(fixed_flags).split()
     fixed = _read(fixed_flags)
     decks = DECKS[device] | (LORA if lora else {})
     if speculation := speculation or fixed.speculative_algorithm:
-        decks |= SPECULATION | {name: [False] for name in _NOT_WITH_SPECULATION.split()}
+        decks |= SPECULATION | {"--enable-return-hidden-states": [False]}
     if device == "cuda" and (
         speculation or windows or fixed.kv_cache_dtype or fixed.enable_deterministic_inference
     ):
         decks["--attention-backend"] = ["fa3", "triton"]
+    decks |= overrides or {}
     drawn = {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in decks.items()}
     config, backend = {}, fixed.attention_backend or drawn.get("--attention-backend")
-    if windows or (_deal(_HAS_WINDOW, f"{seed} window", number - 1) and backend != "flashinfer"):
+    may_add = overrides is None
+    if windows or (
+        may_add and _deal(_HAS_WINDOW, f"{seed} window", number - 1) and backend != "flashinfer"
+    ):
         drawn |= {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in WINDOWS.items()}
         first_layer = drawn.pop("first layer with the window")
         config = window(drawn.pop("window rows"), max_window_layers=first_layer)
@@ -150,7 +189,7 @@ def draw_plan(
         drawn["--enable-hierarchical-cache"] = False
     if fixed.enable_hierarchical_cache or drawn.get("--enable-hierarchical-cache"):
         drawn["--disable-radix-cache"] = False
-        if release_has("STORED_PAGES") and _deal(_HAS_FILES, f"{seed} files", number - 1):
+        if may_add and _deal(_HAS_FILES, f"{seed} files", number - 1):
             drawn |= {
                 name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in FILES.items()
             }

@@ -44,6 +44,7 @@ class Report:
     def __init__(self):
         self.events = Counter()
         self.expected = set()  # the events that must have happened
+        self.of_features = set()  # those of them that show a feature to act
         self.gaps = defaultdict(Gaps)
         self.faults = Counter()
         self.examples = defaultdict(list)

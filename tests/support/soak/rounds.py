@@ -3,17 +3,20 @@
 import json
 import multiprocessing
 import multiprocessing.connection
+import re
 import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
-from support import drafts, stored_pages
+from scale_seq.models.rules import features
+from support import drafts, parallel, quantised, stored_pages
 from support.checkpoints import write_checkpoint
 from support.server import Server
 from support.soak.client import JOURNAL
@@ -86,10 +89,25 @@ def _run_round(plan, folder, sender):
 
 def _write_models(plan, folder):
     """The checkpoint, and the flags with those that name its draft."""
+    if features.QUANTISED.title in plan.features:
+        recipe = replace(quantised.compressed(quantised.w4a16(64)), shape=plan.config)
+        return quantised.write(folder / "model", recipe, plan.streams), plan.flags
     if not plan.draft:
         return write_checkpoint(folder / "model", plan.streams, **plan.config), plan.flags
     model = drafts.write_target_for(plan.draft, folder / "model", plan.streams, **plan.config)
     return model, f"{drafts.prepare(plan.draft, folder / 'draft')} {plan.flags}"
+
+
+def _placed(flags, device):
+    """The flags and variables with which the server's ranks find their cores or their card."""
+    tp_size, pp_size, dp_size = (
+        int((re.findall(rf"--{kind}-size (\d+)", flags) or [1])[-1]) for kind in ("tp", "pp", "dp")
+    )
+    if device == "cpu" and tp_size * pp_size * dp_size > 1:
+        return flags, parallel.cpu_ranks(tp_size, tp_size * pp_size * dp_size)
+    if dp_size > 1 and torch.cuda.device_count() == 1:
+        return f"{flags} {parallel.SHARING_A_CARD}", parallel.sharing_a_card()
+    return flags, {}
 
 
 def _soak(plan, folder, report):
@@ -103,12 +121,15 @@ def _soak(plan, folder, report):
         env = plan.env
         if "--enable-hierarchical-cache" in flags:
             env = stored_pages.environment(Path(scratch, "pages"), plan.device) | env
-        server = Server(model, folder, flags, device=plan.device, env=env)
+        flags, placed = _placed(flags, plan.device)
+        server = Server(model, folder, flags, device=plan.device, env=env | placed)
         seconds = min(plan.deadline + GRACE_SECONDS - time.time(), threading.TIMEOUT_MAX)
         timer = threading.Timer(seconds, overrun)
         timer.start()
         try:
             with server:
                 soak_server(server, report, plan.num_requests, plan.seed, deadline=plan.deadline)
+            for name in (report.of_features & set(report.missing)) if plan.features else ():
+                report.fault(Fault(f"a feature did not act: {name}"))
         finally:
             timer.cancel()

@@ -11,25 +11,34 @@ from pathlib import Path
 
 from support.reference import Reference
 from support.soak.client import Client
-from support.soak.controls import Controls, draw_actions
+from support.soak.controls import RELEASES, Controls, draw_actions
 from support.soak.judge import Judge
 from support.soak.plans import LARGE_PASS_ROWS
+from support.soak.references import tolerance
 from support.soak.report import Fault, Report
 from support.soak.shelf import ADAPTED, REPLACED, Shelf
 from support.soak.traffic import RIDER_TOKENS, SQUEEZE_REQUESTS, Traffic
-from support.soak.users import DRAFTED, DRAFTED_STREAMS, FROM_FILES, WHOLE_CHAINS, Users
+from support.soak.users import (
+    DRAFTED,
+    DRAFTED_STREAMS,
+    FROM_FILES,
+    FROM_HOST,
+    SECOND_REPLICA,
+    WHOLE_CHAINS,
+    Users,
+)
 from support.soak.watchdog import STALL_SECONDS, watch
 
 CONCURRENCY = {"cpu": 24, "cuda": 48}
 WAVE_REQUESTS = {"cpu": 160, "cuda": 250}
 IDLE_POINTS = "idle points with every slot free or cached"
 LARGE_PASSES = f"prefills of over {LARGE_PASS_ROWS} rows"
-RIDERS = "hidden states from mixed chunks, at least"
+RIDERS = "tokens from mixed chunks, at least"
 EVENTS = f"""requests, finished, streamed, ended by a stop token, fresh prompts, chunked prompts,
 retractions, aborts, hang-ups, flushes, flushes asked for under load, echoes, zero-token requests,
 grammars, sampled, penalties, top log-probabilities, refusals, turns of plain sessions,
-overlapping turns, updates in buckets,
-aborted turns of sessions, updates in mid-flight, pauses, prompts as embeddings, {IDLE_POINTS}"""
+overlapping turns,
+aborted turns of sessions, pauses, prompts as embeddings, {IDLE_POINTS}"""
 
 
 def short_soak(server, num_requests, seed, reference_class=Reference, **options):
@@ -69,26 +78,39 @@ class _Run:
         self.users = Users(client, self.controls, report)
         references = [reference_class(each) for each in self.controls.folders]
         self.streams = references[0].streams
-        self.judge = Judge(self.shelf.references(references), self.server.device, report)
+        self.judge = Judge(self.shelf.references(references), tolerance(self.server), report)
         self.judging, self.verdicts = judging, []  # the reference runs beside the next wave
         self.metrics = _metrics(self.server)
         report.expected |= {*re.split(r",\s", EVENTS), *self.metrics, *self._possible_events()}
+        report.of_features = set(self._events_of_features())
+        report.expected |= report.of_features
 
     def _possible_events(self):
         info = self.server.info
         largest = min(info["chunked_prefill_size"], self.traffic.longest_prompt - 2)
         possible = {
             "prefix hits": not info["disable_radix_cache"],
-            FROM_FILES: info["hicache_storage_backend"],
-            "hidden states": info["enable_return_hidden_states"],
-            "turns of streaming sessions": info["enable_streaming_session"],
             LARGE_PASSES: self._is_large(1, largest),
-            RIDERS: self.traffic.has_riders,
-            ADAPTED: self.shelf.names,
             REPLACED: self.shelf.names,
-            DRAFTED: info["speculative_algorithm"],
             DRAFTED_STREAMS: info["speculative_algorithm"],
             WHOLE_CHAINS: info["speculative_algorithm"],
+            "updates in mid-flight": self.controls.takes_updates,
+            "updates in buckets": self.controls.takes_updates and info["pp_size"] == 1,
+        }
+        return [name for name, holds in possible.items() if holds]
+
+    def _events_of_features(self):
+        info = self.server.info
+        possible = {
+            FROM_HOST: info["enable_hierarchical_cache"],
+            FROM_FILES: info["hicache_storage_backend"],
+            "hidden states": self.traffic.has_states,
+            "turns of streaming sessions": info["enable_streaming_session"],
+            RIDERS: self.traffic.has_riders,
+            ADAPTED: self.shelf.names,
+            DRAFTED: info["speculative_algorithm"],
+            RELEASES: info["enable_memory_saver"],
+            SECOND_REPLICA: info["dp_size"] > 1,
         }
         return [name for name, holds in possible.items() if holds]
 
@@ -99,7 +121,7 @@ class _Run:
     async def play(self, num_requests):
         server, call, events = self.server, self.client.call, self.report.events
         rng = random.Random(f"controls {self.seed}")
-        actions = draw_actions(rng)
+        actions = draw_actions(rng, self.controls.takes_updates)
         before = {name: await call(server.metric, *each) for name, each in self.metrics.items()}
         wave_requests = min(WAVE_REQUESTS[server.device], math.ceil(num_requests / 3))
         await self.shelf.load_all()
@@ -119,6 +141,8 @@ class _Run:
                 events["flushes"] += 1
                 if server.info["hicache_storage_backend"]:
                     await self._noting_faults(self._play_around_a_flush(self.traffic.stored()))
+        if server.info["enable_hierarchical_cache"]:
+            await self._noting_faults(self._play_around_an_eviction(self.traffic.stored()))
         if num_requests > SQUEEZE_REQUESTS and not events["retractions"]:
             await self._play_wave(self.traffic.squeeze())  # other traffic can delay a part of one
         for name, series in self.metrics.items():
@@ -143,14 +167,20 @@ class _Run:
         """On an idle server, a token that no decode pass made has come from a mixed chunk."""
         series = (self.server.metric, "cuda_graph_passes_total", "decode_")
         before = await self.client.call(*series)
-        await self.users.play_batch(self.traffic.riders())
-        num_passes = int(await self.client.call(*series) - before)
-        self.report.events[RIDERS] += max(RIDER_TOKENS - 1 - num_passes, 0)
+        rider, _ = await self.users.play_batch(self.traffic.riders())
+        decoded = int(await self.client.call(*series) - before)
+        accepted = rider.meta.get("spec_correct_drafts_histogram") or []
+        decoded += sum(length * count for length, count in enumerate(accepted))
+        self.report.events[RIDERS] += max(RIDER_TOKENS - 1 - decoded, 0)
 
     async def _play_around_a_flush(self, conversation):
         await self.users.play(conversation)
         await self.client.call(self.server.flush)
         await self.users.play(conversation)
+
+    async def _play_around_an_eviction(self, conversation):
+        for each in (conversation, self.traffic.evicting(), conversation):
+            await self.users.play(each)
 
     async def _noting_faults(self, work):
         try:

@@ -1,9 +1,8 @@
 """Adapters that come and go under traffic. Each name has two versions, which take turns."""
 
-import copy
-
 from support.adapters import Adapter, load, unload
 from support.soak.controls import Span, versions_for
+from support.soak.references import as_served, plain_model
 from support.soak.report import Fault
 
 VERSIONS = {
@@ -26,13 +25,14 @@ class Shelf:
         self.switches = {name: [] for name in self.names}
         for name in self.names:
             for version, adapter in enumerate(VERSIONS[name]):
-                adapter.write(client.server.model, folder / f"{name}-{version}")
+                adapter.write(plain_model(client.server), folder / f"{name}-{version}")
             self._link(name)
 
     def references(self, bases):
         """Under a checkpoint's number, and under that with a name and its version."""
-        return dict(enumerate(bases)) | {
-            (checkpoint, name, version): adapter.merge(copy.deepcopy(base))
+        server = self.client.server
+        return {index: as_served(server, base) for index, base in enumerate(bases)} | {
+            (checkpoint, name, version): as_served(server, base, adapter)
             for checkpoint, base in enumerate(bases)
             for name in self.names
             for version, adapter in enumerate(VERSIONS[name])

@@ -44,11 +44,9 @@ class Traffic:
         takes_last = Version(info["version"]) < Version("0.5.22")  # later schemas lack it
         self.states = STATES if takes_last else {False: 9, True: 3}
         self.carrier_tokens = min(3 * chunk, self.longest_prompt - 4 * page - 16)
-        self.has_riders = (
-            info["enable_mixed_chunk"]
-            and info["enable_return_hidden_states"]
-            and self.carrier_tokens >= 2 * chunk
-        )
+        self.has_states = info["enable_return_hidden_states"] and info["pp_size"] == 1
+        self.has_riders = info["enable_mixed_chunk"] and self.carrier_tokens >= 2 * chunk
+        self.replica = 0 if info["dp_size"] > 1 else None  # for turns that must meet
 
     def waves(self, num_requests, wave_requests):
         """Lists of conversations. The server falls idle after each."""
@@ -59,13 +57,25 @@ class Traffic:
 
     def stored(self):
         """A turn whose pages outlast a flush."""
-        return Conversation([Turn(random_prompt(self.rng, 2 * self.page + 9), 3)])
+        return Conversation(
+            [Turn(random_prompt(self.rng, 2 * self.page + 9), 3, replica=self.replica)]
+        )
+
+    def evicting(self):
+        text = random_prompt(self.rng, self.longest_prompt - 1)
+        return Conversation([Turn(text, 1, replica=self.replica)])
 
     def riders(self):
-        """Turns that ask for hidden states: the first decodes while the last is prefilled."""
+        """Two turns: the first decodes while the last is prefilled."""
         lengths = (self.rng.randint(1, 4), self.carrier_tokens)
         return [
-            Turn(random_prompt(self.rng, length), new_tokens, scored=False, states=True)
+            Turn(
+                random_prompt(self.rng, length),
+                new_tokens,
+                scored=False,
+                states=self.has_states,
+                replica=self.replica,
+            )
             for length, new_tokens in zip(lengths, (RIDER_TOKENS, 1), strict=True)
         ]
 
@@ -193,7 +203,7 @@ class Traffic:
         turn.flushes = rng.random() < 0.03
         turn.scored = self.scored and rng.random() < 0.9
         turn.scored_share = rng.choice(scored_shares)
-        if self.info["enable_return_hidden_states"]:
+        if self.has_states:
             turn.states = self._deal(self.states) or (not self.scored and rng.random() < 0.3)
         if turn.manner in ("wait", "stream"):
             to_page_edge = -length % self.page + rng.randrange(3)

@@ -28,6 +28,7 @@ class Turn:
     num_samples: int = 1
     echo: bool = False  # through /v1/completions
     adapter: str | None = None
+    replica: int | None = None
     mistake: str = ""  # for which it must be refused
     flushes: bool = False  # first asks for a flush, which a busy server must decline
     overlaps: bool = False  # in a session: is sent together with the turn before it
@@ -75,6 +76,8 @@ class Turn:
             body |= {"top_logprobs_num": self.num_top, "token_ids_logprob": self.asked_ids or None}
         if self.states:
             body["return_hidden_states"] = self.states
+        if self.replica is not None:
+            body["routed_dp_rank"] = self.replica
         if self.adapter:
             body["lora_path"] = self.adapter
         return body

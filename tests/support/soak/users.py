@@ -13,7 +13,8 @@ from support.soak.turns import batch_body
 _STREAMING_SESSIONS = 2
 DRAFTED, WHOLE_CHAINS = "accepted drafted tokens", "chains accepted whole"
 DRAFTED_STREAMS = "streams with several tokens in a step"
-FROM_FILES = "tokens read from files"
+FROM_FILES, FROM_HOST = "tokens read from files", "tokens loaded from host memory"
+SECOND_REPLICA = "answers of the second replica"
 
 
 class Users:
@@ -40,8 +41,7 @@ class Users:
         """In one request, so that they reach the scheduler together."""
         self.events["requests"] += len(turns)
         exchange = await self.client.post("/generate", batch_body(turns))
-        for place, turn in enumerate(turns):
-            self._read(turn, exchange, turn.text, place)
+        return [self._read(turn, exchange, turn.text, place) for place, turn in enumerate(turns)]
 
     async def _in_a_session(self, conversation, take_step):
         session = uuid.uuid4().hex
@@ -169,6 +169,8 @@ class Users:
             "echoes": turn.echo,
             "prompts as embeddings": bool(turn.soft_streams),
             FROM_FILES: (meta.get("cached_tokens_details") or {}).get("storage") or 0,
+            FROM_HOST: (meta.get("cached_tokens_details") or {}).get("host") or 0,
+            SECOND_REPLICA: meta.get("dp_rank") == 1,
             "zero-token requests": not turn.new_tokens,
             "grammars": bool(turn.grammar and answer.output),
             "sampled": turn.sampled,

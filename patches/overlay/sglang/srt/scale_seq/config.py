@@ -64,7 +64,7 @@ def reads_scale_seq(get_config: Callable[..., PretrainedConfig]) -> Callable[...
     ) -> PretrainedConfig:
         file_name = kwargs.get("_configuration_file", checkpoint.CONFIG_FILE)
         with stopping_the_start(), checkpoint.naming(str(model)):
-            config = _read(model, revision, file_name, model_override_args or {})
+            config = read_ours(model, revision, file_name, model_override_args or {})
         if config is not None:
             return config
         return get_config(model, trust_remote_code, revision, model_override_args, *args, **kwargs)
@@ -72,7 +72,7 @@ def reads_scale_seq(get_config: Callable[..., PretrainedConfig]) -> Callable[...
     return read
 
 
-def _read(
+def read_ours(
     model: str, revision: str | None, file_name: str, overrides: dict[str, Any]
 ) -> PretrainedConfig | None:
     """None for any other model."""

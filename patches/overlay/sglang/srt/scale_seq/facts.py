@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from sglang.srt.scale_seq.compat.release import RELEASE
 from sglang.srt.scale_seq.rules.cards import Card
 from sglang.srt.scale_seq.rules.features import Launch
 from sglang.srt.utils import is_cpu
@@ -19,7 +18,6 @@ if TYPE_CHECKING:
 def launch_of(args: ServerArgs, model_config: ModelConfig) -> Launch:
     return Launch(
         args,
-        RELEASE,
         on_gpu=args.device != "cpu" if args.device else not is_cpu(),
         is_quantised=bool(model_config.hf_config.stored_quantization),
         has_window=model_config.row_window is not None,
@@ -28,6 +26,6 @@ def launch_of(args: ServerArgs, model_config: ModelConfig) -> Launch:
 
 def card_of(args: ServerArgs) -> Card | None:
     """The first that the server will use. None on the CPU."""
-    if args.device == "cpu":
+    if args.device != "cuda":
         return None
     return Card(torch.cuda.get_device_capability(args.base_gpu_id))

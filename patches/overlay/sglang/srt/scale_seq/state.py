@@ -59,3 +59,4 @@ class SchedulerState:
 class TokenizerState:
     streaming_sessions: set[str] = field(default_factory=set)
     disk_update: asyncio.Lock = field(default_factory=asyncio.Lock)
+    has_retracted: bool = False  # in the pause that is under way

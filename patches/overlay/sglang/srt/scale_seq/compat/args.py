@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
 
-__all__ = ["change", "get_device_memory_capacity", "given_fields", "model_config", "view"]
+__all__ = ["change", "get_device_memory_capacity", "model_config"]
 
 if within(">=1.0.1"):
     from sglang.srt.utils.device import get_device_memory_capacity
@@ -46,13 +46,16 @@ def view(server_args: ServerArgs) -> ServerArgs:
     return resolved_view(server_args)
 
 
-def given_fields(server_args: ServerArgs) -> list[str]:
-    """The fields that differ from their defaults."""
+def defaults(server_args: ServerArgs) -> dict[str, Any]:
     read: Any = msgspec.structs.fields if within(">=0.5.20") else dataclasses.fields
-    return [
-        field.name
+    return {
+        field.name: field.default_factory() if callable(field.default_factory) else field.default
         for field in read(type(server_args))
         if not field.name.startswith("_")
-        and getattr(server_args, field.name)
-        != (field.default_factory() if callable(field.default_factory) else field.default)
-    ]
+    }
+
+
+def given_fields(server_args: ServerArgs) -> list[str]:
+    """The fields that differ from their defaults."""
+    usual = defaults(server_args)
+    return [name for name, default in usual.items() if getattr(server_args, name) != default]

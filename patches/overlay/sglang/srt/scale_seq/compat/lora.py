@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from sglang.srt.runtime_context import get_parallel
 from sglang.srt.scale_seq.compat.releases import within
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
-    from sglang.srt.model_executor.model_runner import ModelRunner
 
 _IS_LATER = within(">=1.0.1")
 NUM_SLOTS = "max_device_loras" if _IS_LATER else "max_loras_per_batch"
 EVICTION_POLICY = "device_lora_eviction_policy" if _IS_LATER else "lora_eviction_policy"
-UNPICKLE = "deserialize_own_rank" if _IS_LATER else "_deserialize_own_rank"
-
-
-def tp_group(runner: ModelRunner) -> Any:
-    return get_parallel().tp_group if _IS_LATER else runner.tp_group
+UNPICKLE = "deserialize_own_rank" if within(">=0.5.21") else "_deserialize_own_rank"
 
 
 class GraphSupport:

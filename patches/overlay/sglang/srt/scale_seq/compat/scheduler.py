@@ -5,6 +5,7 @@ from __future__ import annotations
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.runtime_context import get_parallel
 from sglang.srt.scale_seq.compat.releases import within
 
 if TYPE_CHECKING:
@@ -54,3 +55,13 @@ def forget_borrowed_kv(req: Any) -> None:
         req.req_pool_idx, req.kv, req.kv_committed_len = None, None, 0
     else:
         req.detach_kv()
+
+
+def poll_prefetch(scheduler: Scheduler, req: Any) -> None:
+    """Ends the request's read of stored pages, if it can be ended."""
+    key = req.rid if within("<0.5.20") else req.cache_request_handle
+    scheduler.tree_cache.check_prefetch_progress(key)
+
+
+def replica_of(runner: Any) -> int:
+    return int((runner.ps if within("<0.5.21") else get_parallel()).dp_rank or 0)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from sglang.srt.environ import envs
 from sglang.srt.scale_seq.compat.releases import within
-from sglang.srt.scale_seq.errors import Refused
 
 if TYPE_CHECKING:
     from sglang.srt.server_args import ServerArgs
@@ -34,32 +34,30 @@ def settings(args: ServerArgs) -> dict[str, str]:
     return {_BACKUP_FIELD: _BACKUP} if has_choice else {}
 
 
-def check_flags(args: ServerArgs) -> None:
+def refusals(args: ServerArgs) -> Iterator[str]:
     if args.disaggregation_mode == "null":
         return
     if args.disaggregation_transfer_backend not in _BACKENDS:
-        raise Refused(
+        yield (
             f"--disaggregation-transfer-backend {args.disaggregation_transfer_backend} is not "
             f"supported; use {' or '.join(_BACKENDS)}."
         )
     for field, usual in FIXED.items():
         if getattr(args, field, usual) != usual:
-            raise Refused(
+            yield (
                 f"--{field.replace('_', '-')} is not supported with --disaggregation-mode; "
                 "launch without one of them."
             )
     if (backup := getattr(args, _BACKUP_FIELD, None)) not in (None, _BACKUP):
-        raise Refused(
-            f"--{_BACKUP_FIELD.replace('_', '-')} {backup} is not supported; use {_BACKUP}."
-        )
+        yield (f"--{_BACKUP_FIELD.replace('_', '-')} {backup} is not supported; use {_BACKUP}.")
     cpu_prefill = args.device == "cpu" and args.disaggregation_mode == "prefill"
     if cpu_prefill and not args.disable_overlap_schedule:  # it would record a CUDA event
-        raise Refused(
+        yield (
             "--disaggregation-mode prefill is not supported on cpu with the overlap scheduler; "
             "add --disable-overlap-schedule."
         )
     if envs.SGLANG_DISAGG_STAGING_BUFFER.get():
-        raise Refused("SGLANG_DISAGG_STAGING_BUFFER is not supported; unset it.")
+        yield ("SGLANG_DISAGG_STAGING_BUFFER is not supported; unset it.")
 
 
 def reserved_tokens(args: ServerArgs) -> int:

@@ -5,7 +5,18 @@ do not. `scale-seq rebase` imports the table without sglang, so its parts name o
 text, and import only each other and `rules`.
 """
 
-from . import caches, lora, model, parsing, requests, scheduler, sessions, speculation, weights
+from . import (
+    caches,
+    lora,
+    model,
+    parsing,
+    replicas,
+    requests,
+    scheduler,
+    sessions,
+    speculation,
+    weights,
+)
 
 # A target's first row is its outermost hook.
 HOOKS = (
@@ -18,4 +29,5 @@ HOOKS = (
     *speculation.HOOKS,
     *lora.HOOKS,
     *caches.HOOKS,
+    *replicas.HOOKS,
 )

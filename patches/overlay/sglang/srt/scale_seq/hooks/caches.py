@@ -1,33 +1,32 @@
 """The hooks of the window pool, the host cache, stored pages and KV transfer."""
 
-from ..rules.features import STORED_PAGES, WINDOW_POOL
 from .row import EXECUTOR, MANAGERS, SCHEDULER, Table
 
 _TRANSFER = "sglang.srt.disaggregation.common.conn"
 
-_COPIES = Table()
-_COPIES.add(
+HOOKS = Table()
+HOOKS.add(
     "after",
     f"{_TRANSFER}:CommonKVBootstrapServer._setup_routes",
     "self",
     "disaggregation.pairing:publish_layout",
     "A prefill server tells its peers only its page size and KV dtype.",
 )
-_COPIES.add(
+HOOKS.add(
     "around",
     f"{_TRANSFER}:CommonKVManager.try_ensure_parallel_info",
     "self, bootstrap_addr",
     "disaggregation.pairing:compare_layouts",
     "Here a decode server first learns of a prefill server.",
 )
-_COPIES.add(
+HOOKS.add(
     "around",
     f"{_TRANSFER}:CommonKVReceiver.init",
     "self, prefill_dp_rank",
     "disaggregation.pairing:refuse_mismatch",
     "Slots that are laid out differently would be copied without a word.",
 )
-_COPIES.add(
+HOOKS.add(
     "around",
     {
         "<1.0.1": "sglang.srt.disaggregation.decode:DecodePreallocQueue._prealloc_required_tokens",
@@ -37,37 +36,35 @@ _COPIES.add(
     "scheduler.full_pool:cap_reserve",
     "A long retracted request would wait for more spare slots than the pool has.",
 )
-_COPIES.add(
+HOOKS.add(
     "before",
     f"{SCHEDULER}.run_event_loop",
     {"<0.5.23": "self"},
     "storage.host_cache:attach",
     "Only the scheduler knows the stream of the forward passes.",
 )
-_COPIES.add(
+HOOKS.add(
     "before",
     f"{MANAGERS}.cache_controller:HiCacheController.start_writing",
     {"<0.5.23": "self"},
     "storage.host_cache:before_writing",
     "The host would get a page without its last token's KV.",
 )
-_COPIES.add(
+HOOKS.add(
     "before",
     f"{MANAGERS}.cache_controller:HiCacheController.start_loading",
     {"<0.5.19": "self"},
     "storage.host_cache:before_loading",
     "A finished request's last step would write into the loaded page.",
 )
-
-_WINDOWS = Table(WINDOW_POOL)
-_WINDOWS.add(
+HOOKS.add(
     "around",
     f"{EXECUTOR}.pool_configurator:create_memory_pool_configurator",
     "kvc",
     "scheduler.windows.pools:size_pools",
     "sglang prices a slot as one row, and may leave the window pool too small for a request.",
 )
-_WINDOWS.add(
+HOOKS.add(
     "around",
     "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_hybrid_swa_kv_pool",
     {
@@ -78,63 +75,59 @@ _WINDOWS.add(
     "scheduler.windows.pools:build_wide",
     "A slot of either pool must hold all the rows of its token.",
 )
-_WINDOWS.add(
+HOOKS.add(
     "after",
     f"{MANAGERS}.schedule_batch:ScheduleBatch.maybe_evict_swa",
     {"<1.0.1": "self"},
     "scheduler.windows.eviction:free_overdue",
     "A long turn of a streaming session would fill the window pool, and wait for ever.",
 )
-_WINDOWS.add(
+HOOKS.add(
     "around",
     f"{MANAGERS}.schedule_policy:PrefillAdder._swa_chunk_cap",
-    {"<1.0.1": "self, max_new_tokens, swa_host_hit_length"},
+    {"<0.5.21": "self, max_new_tokens, swa_host_hit_length"},
     "scheduler.windows.eviction:wait_for_whole_chunk",
     "A shortened chunk leaves room for a second, and the scheduler keeps track of only one.",
 )
-
-_STORAGE = Table(STORED_PAGES)
-_STORAGE.add(
+HOOKS.add(
     "around",
     "sglang.srt.mem_cache.storage.backend_factory:StorageBackendFactory.create_backend",
     "cls, backend_name, storage_config, mem_pool_host, **kwargs",
     "storage.files:create",
     "sglang's files are named by the model's path, and their content is taken on trust.",
 )
-_STORAGE.add(
+HOOKS.add(
     "around",
     "sglang.srt.mem_cache.utils:get_hash_str",
     "token_ids, prior_hash, page_size",
     "storage.keys:hash_pages",
     "The first request would wait for a compiler, and 0.5.17 leaves out a request's key.",
 )
-_STORAGE.add(
+HOOKS.add(
     "after",
     f"{SCHEDULER}.init_deterministic_inference_config",
     "self",
     "storage.guard:begin",
     "Only the scheduler has both the weights and the storage.",
 )
-_STORAGE.add(
+HOOKS.add(
     "around",
     f"{SCHEDULER}.flush_cache",
     {"<1.0.1": "self, empty_cache", ">=1.0.1": "self, empty_cache, *, pp_all_idle"},
     "storage.guard:begin_if_flushed",
     "From here on, no cached KV is of older weights.",
 )
-_STORAGE.add(
+HOOKS.add(
     "around",
     f"{SCHEDULER}._prefetch_kvcache",
-    {"<1.0.1": "self, req", ">=1.0.1": "self, req, storage_hit_end"},
+    {"<0.5.20": "self, req", ">=0.5.20": "self, req, storage_hit_end"},
     "storage.guard:admit",
     "A request would find the pages of other weights, or of another adapter.",
 )
-_STORAGE.add(
+HOOKS.add(
     "around",
     f"{SCHEDULER}._prefetch_kvcache",
-    {"<1.0.1": "self, req"},
+    {"<0.5.20": "self, req", ">=0.5.20,<1.0.1": "self, req, storage_hit_end"},
     "storage.keys:fetch_under_own_key",
     "A request with a key would fetch the pages of those without one.",
 )
-
-HOOKS = (*_COPIES, *_WINDOWS, *_STORAGE)

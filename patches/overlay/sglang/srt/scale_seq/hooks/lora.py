@@ -1,9 +1,8 @@
 """The hooks of LoRA."""
 
-from ..rules.features import LORA
 from .row import CONTROL, EXECUTOR, RUNNER, TOKENIZER, WORKER, Table
 
-HOOKS = Table(LORA)
+HOOKS = Table()
 HOOKS.add(
     "around",
     f"{RUNNER}.init_lora_manager",

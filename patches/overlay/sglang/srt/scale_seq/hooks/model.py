@@ -1,10 +1,9 @@
 """The hooks of the model, its loading and its graphs."""
 
-from ..rules.features import QUANTISED
 from .row import EXECUTOR, RUNNER, Table
 
-_ALWAYS = Table()
-_ALWAYS.add(
+HOOKS = Table()
+HOOKS.add(
     "around",
     f"{EXECUTOR}.model_runner_components.attention_backend_setup"
     ":_build_full_attention_backend_from_str",
@@ -12,28 +11,28 @@ _ALWAYS.add(
     "attention.choice:create_backend",
     "A backend is chosen by name alone, and the stock one reads a wide slot as one row.",
 )
-_ALWAYS.add(
+HOOKS.add(
     "around",
     "sglang.srt.configs.update_config:adjust_config_with_unaligned_cpu_tp",
     "model_config, load_config, tp_size",
     "config:leave_unpadded",
     "On a CPU, sglang pads the heads and the MLP, and the checkpoint would no longer fit.",
 )
-_ALWAYS.add(
+HOOKS.add(
     "around",
     f"{RUNNER}._decode_cuda_graph_runner_cls",
     {"<1.0.1": "self"},
     "compat.graphs:runner_class",
     "One graph that always cascaded would slow the batches that share nothing.",
 )
-_ALWAYS.add(
+HOOKS.add(
     "around",
     f"{EXECUTOR}.runner.prefill_cuda_graph_runner:PrefillCudaGraphRunner._zero_padded_tail",
     {">=1.0.1": "self"},
     "attention.choice:zeroes_padding",
     "We store the K and V of padding, so its NaN would reach the dummy page.",
 )
-_ALWAYS.add(
+HOOKS.add(
     "around",
     "sglang.srt.model_loader.weight_utils:filter_duplicate_safetensors_files",
     {
@@ -43,14 +42,10 @@ _ALWAYS.add(
     "model.files:pass_stale_index",
     "transformers leaves an older run's index behind when it saves one file over its shards.",
 )
-
-_QUANTISED = Table(QUANTISED)
-_QUANTISED.add(
+HOOKS.add(
     "around",
     "sglang.srt.model_loader.loader:_get_quantization_config",
     "model_config, load_config",
     "model.quantised.methods:choose",
     "Our rules, not sglang's, say which modules of a checkpoint are quantised, and how.",
 )
-
-HOOKS = (*_ALWAYS, *_QUANTISED)

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from ..rules.features import Feature
-
 Kind = Literal["before", "after", "around"]
 Target = str | dict[str, str]  # module:name, or that for each range of releases
 Parameters = str | dict[str, str]  # the target's, or those for each range of releases
@@ -27,18 +25,14 @@ class Hook(NamedTuple):
 
 
 class Table(list[Hook]):
-    """One part. Its rows hold only on the releases that have `feature`."""
-
-    def __init__(self, feature: Feature | None = None) -> None:
-        self._releases = feature.releases if feature else ("",)
+    """One part of the table."""
 
     def add(
         self, kind: Kind, target: Target, parameters: Parameters, function: str, reason: str
     ) -> None:
         for where, name in _by_release(target).items():
             releases = {
-                ",".join(filter(None, (supported, where, when))): names
-                for supported in self._releases
+                ",".join(filter(None, (where, when))): names
                 for when, names in _by_release(parameters).items()
             }
             self.append(Hook(name, kind, function, releases, reason))

@@ -1,9 +1,8 @@
 """The hooks of speculation."""
 
-from ..rules.features import SPECULATION
-from .row import EXECUTOR, REQ, RUNNER, SCHEDULER, TOKENIZER, Table, method
+from .row import EXECUTOR, MANAGERS, REQ, RUNNER, SCHEDULER, TOKENIZER, Table, method
 
-HOOKS = Table(SPECULATION)
+HOOKS = Table()
 HOOKS.add(
     "around",
     "sglang.srt.arg_groups.speculative_hook:_disable_overlap_schedule_for_cpu",
@@ -80,4 +79,60 @@ HOOKS.add(
     "self",
     "speculation.scheduling:reserve_no_output",
     "sglang counts a chain of EAGLE3 against a request's length. Ours takes no output slots.",
+)
+HOOKS.add(
+    "around",
+    "sglang.srt.server_args:ServerArgs.check_server_args",
+    {"<0.5.19": "self"},
+    "speculation.validation:check_as_ours",
+    "sglang refuses mixed chunks with speculation, and adapters with a draft model.",
+)
+HOOKS.add(
+    "around",
+    "sglang.srt.arg_groups.validation_hook:check_server_args",
+    {">=0.5.19": "server_args"},
+    "speculation.validation:check_as_ours",
+    "sglang refuses mixed chunks with some algorithms.",
+)
+HOOKS.add(
+    "around",
+    "sglang.srt.arg_groups.lora_hook:check_lora_speculative_compatibility",
+    {">=0.5.19": "server_args"},
+    "speculation.validation:allow_adapters",
+    "sglang refuses adapters with some algorithms.",
+)
+HOOKS.add(
+    "around",
+    "sglang.srt.arg_groups.speculative_hook:handle_speculative_decoding",
+    "server_args",
+    "speculation.mixing:keep_flag",
+    "sglang switches mixed chunks off.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.should_process_last_batch_early",
+    {">=1.0.1": "self, last_batch"},
+    "speculation.mixing:read_result_first",
+    "A mixed chunk would be put together while the last chain's length is unknown.",
+)
+HOOKS.add(
+    "before",
+    f"{SCHEDULER}.get_next_batch_to_run",
+    {"<1.0.1": "self, running_batch, last_batch"},
+    "speculation.mixing:read_result",
+    "As above.",
+)
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.process_batch_result",
+    {"<1.0.1": "self, batch, result"},
+    "speculation.mixing:skip_if_read",
+    "The event loop would process that result again.",
+)
+HOOKS.add(
+    "before",
+    f"{MANAGERS}.schedule_batch:ScheduleBatch.mix_with_running",
+    {"<0.5.19": "self, running_batch"},
+    "speculation.mixing:as_plain_step",
+    "A speculative step has no slot or length of its own on the host.",
 )

@@ -27,6 +27,9 @@ def settings(args: ServerArgs, num_streams: int, memory_mb: float | None) -> dic
     elif not 0 < chunk <= max(max_tokens, page_size):
         largest = whole_pages(max_tokens, page_size)
         chunk = _override("--chunked-prefill-size", chunk, largest, num_streams)
+    elif chunk % page_size:
+        logger.warning("Hidden Decoding: a chunk is whole pages, so %d tokens are rounded.", chunk)
+        chunk = whole_pages(chunk, page_size)
 
     requests = args.max_running_requests
     if requests is None:

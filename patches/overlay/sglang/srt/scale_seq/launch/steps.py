@@ -6,10 +6,9 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat import args as compat_args
-from sglang.srt.scale_seq.config import stopping_the_start
 from sglang.srt.scale_seq.disaggregation import flags as disaggregation
 from sglang.srt.scale_seq.facts import card_of, launch_of
-from sglang.srt.scale_seq.launch import budgets, refusals
+from sglang.srt.scale_seq.launch import adjustments, budgets, refusals
 from sglang.srt.scale_seq.lora import flags as lora
 from sglang.srt.scale_seq.model import files
 from sglang.srt.scale_seq.rules import checkpoint, features
@@ -25,21 +24,17 @@ logger = logging.getLogger(__name__)
 
 def prepare(server_args: ServerArgs) -> None:
     """Before sglang fills in its own defaults."""
-    args, model_config = compat_args.view(server_args), compat_args.model_config(server_args)
+    model_config = compat_args.model_config(server_args)
     if not model_config.is_scale_seq:
         return
     given = compat_args.given_fields(server_args)
-    refusals.check_classed(given)
-    with stopping_the_start():
-        checkpoint.check_launch(model_config.hf_config, args.quantization)
-    refusals.check_flags(args, model_config)
-    files.check_before_start(args, model_config)
-    if features.LORA.is_on(launch_of(args, model_config)):
-        lora.check_before_start(args, model_config)
+    adjustments.adjust(server_args, model_config)
+    args = compat_args.view(server_args)
+    refusals.stop_for(_refusals(args, given, model_config))
     memory_mb = compat_args.get_device_memory_capacity(args.device)
     changes = budgets.settings(args, model_config.rows_per_token, memory_mb)
-    changes |= _attention(args, model_config) | _pools(args, model_config) | _graphs(args)
-    changes |= speculation.settings(args, given, model_config) | disaggregation.settings(args)
+    changes |= _pools(args, model_config) | _graphs(args)
+    changes |= speculation.settings(args) | disaggregation.settings(args)
     compat_args.change(server_args, changes)
 
 
@@ -55,15 +50,18 @@ def confirm(server_args: ServerArgs) -> None:
     """After sglang has resolved every flag."""
     model_config = compat_args.model_config(server_args)
     if model_config.is_scale_seq:
-        refusals.check_resolved(compat_args.view(server_args), model_config)
+        refusals.stop_for(refusals.of_resolved(compat_args.view(server_args), model_config))
 
 
-def _attention(args: ServerArgs, model_config: ModelConfig) -> dict[str, Any]:
-    if args.attention_backend or args.prefill_attention_backend:
-        return {}
-    card = card_of(args)
-    backend = card.default_backend(model_config.head_dim) if card else "torch_native"
-    return {"attention_backend": backend}
+def _refusals(args: ServerArgs, given: list[str], model_config: ModelConfig) -> refusals.Reasons:
+    yield from refusals.of_unclassed(given)
+    yield from refusals.caught(checkpoint.check_launch, model_config.hf_config, args.quantization)
+    yield from refusals.of_flags(args, model_config)
+    yield from speculation.refusals(args, given)
+    yield from refusals.caught(speculation.check_draft, args, model_config)
+    yield from refusals.caught(files.check_before_start, args, model_config)
+    if features.LORA.is_on(launch_of(args, model_config)):
+        yield from refusals.caught(lora.check_before_start, args, model_config)
 
 
 def _pools(args: ServerArgs, model_config: ModelConfig) -> dict[str, Any]:

@@ -11,8 +11,8 @@ import torch
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file
 
-from sglang.srt.scale_seq.lora.layout import FUSED, Layout
 from sglang.srt.scale_seq.lora.settings import CONFIG_FILE, MERGE, Settings
+from sglang.srt.scale_seq.model.layout import FUSED, Layout
 from sglang.srt.scale_seq.rules import hub
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint, read_config_file
 

@@ -11,7 +11,7 @@ import torch
 from sglang.srt.scale_seq.compat import lora as compat
 from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, is_local, read
-from sglang.srt.scale_seq.lora.layout import Layout, fused_named
+from sglang.srt.scale_seq.model.layout import Layout, fused_named
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:

@@ -6,6 +6,7 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.lora.eviction_policy import get_eviction_policy
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant
@@ -14,9 +15,9 @@ from sglang.srt.scale_seq.compat import lora as compat
 from sglang.srt.scale_seq.lora import flags
 from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, read
 from sglang.srt.scale_seq.lora.evicted import MARK, Evicted
-from sglang.srt.scale_seq.lora.layout import Layout
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
 from sglang.srt.scale_seq.lora.projections import AdaptedProjections
+from sglang.srt.scale_seq.model.layout import Layout
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class Manager(compat.GraphSupport):
     def __init__(self, runner: ModelRunner) -> None:
         args, parallel = get_lora(), get_parallel()
         self.layout = Layout(runner.model_config.hf_config, parallel.tp_rank, parallel.tp_size)
-        self.dtype, self._ranks = runner.dtype, compat.tp_group(runner)
+        self.dtype, self._ranks = runner.dtype, get_tp_group()
         self._num_slots = getattr(args, compat.NUM_SLOTS)
         self._eviction = get_eviction_policy(getattr(args, compat.EVICTION_POLICY))
         self._slots: dict[str, int] = {}
@@ -120,6 +121,14 @@ class Manager(compat.GraphSupport):
             pairs = zip(slots, batch.extend_seq_lens_cpu, strict=True)
             slots = [slot for slot, num_tokens in pairs for _ in range(num_tokens)]
         self.memory_pool.route(slots)
+
+    def prepare_chains(self, ids: list[str | None], width: int) -> bool:
+        """For a speculative step. Returns whether any of its requests has an adapter."""
+        self.fetch_new_loras(set(ids))
+        slots = [self._slots.get(lora_id or "", BASE) for lora_id in ids for _ in range(width)]
+        self.memory_pool.in_use = is_adapted = max(slots) != BASE
+        self.memory_pool.route(slots if is_adapted else [])
+        return is_adapted
 
     def reset_lora_batch(self) -> None:
         self.memory_pool.in_use = False

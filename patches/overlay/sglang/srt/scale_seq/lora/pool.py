@@ -8,7 +8,7 @@ import torch
 
 from sglang.srt.scale_seq.kernels.lora import RANK_STEP, LoraSlots
 from sglang.srt.scale_seq.lora.adapter import Adapter
-from sglang.srt.scale_seq.lora.layout import Layout
+from sglang.srt.scale_seq.model.layout import Layout
 
 BASE = -1  # the slot of a token without an adapter
 _MOST_TOKENS = 1 << 17  # in a pass. The budgets allow a chunk and a batch half of this.

@@ -10,7 +10,9 @@ from torch import nn
 
 from sglang.srt.model_loader.weight_utils import default_weight_loader
 from sglang.srt.scale_seq.model.files import TORCH
+from sglang.srt.scale_seq.model.quantised import rounding
 from sglang.srt.scale_seq.model.quantised.loading import as_parameters
+from sglang.srt.scale_seq.model.quantised.methods import CheckpointMethods
 from sglang.srt.scale_seq.rules import checkpoint
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
@@ -36,7 +38,7 @@ def copy_in(model: Model, weights: Iterable[tuple[str, torch.Tensor]]) -> dict[s
     """Any part of the model. Returns where each tensor has gone."""
     config, homes = model.config, {}
     tables = checkpoint.table_names(config)
-    parameters = dict(model.named_parameters())
+    parameters, rounded = dict(model.named_parameters()), _rounded(model)
     for name, tensor in as_parameters(model, weights):
         if name in tables and model.model.embed_tokens is not None:
             model.model.embed_tokens.load_table(tables.index(name), tensor)
@@ -45,8 +47,10 @@ def copy_in(model: Model, weights: Iterable[tuple[str, torch.Tensor]]) -> dict[s
             continue
         if config.tie_word_embeddings and name == checkpoint.FIRST_TABLE:
             name = checkpoint.HEAD
-        name, shard = _locate(name)
-        if name in parameters:  # else it is another pipeline stage's
+        given, (name, shard) = name, _locate(name)
+        if name in rounded:
+            rounding.copy_rounded(model, rounded[name], given, tensor)
+        elif name in parameters:  # else it is another pipeline stage's
             parameter = parameters[name]
             getattr(parameter, "weight_loader", default_weight_loader)(parameter, tensor, *shard)
             homes[name] = parameter.data
@@ -72,11 +76,22 @@ def parameter_name(name: str) -> str:
 
 
 def check_updatable(model: Model) -> None:
-    if model.quant_config is not None:  # its weights were rescaled and transposed after loading
+    if isinstance(model.quant_config, CheckpointMethods):
         raise BadCheckpoint(
-            "a server with a quantised checkpoint or --quantization takes no updates; restart it "
-            "on the new checkpoint, or launch on plain weights without the flag"
+            "a server with a quantised checkpoint takes no updates; restart it on the new "
+            "checkpoint, or launch on plain weights with --quantization fp8"
         )
+    if not all(map(rounding.takes_updates, _rounded(model).values())):
+        raise BadCheckpoint(
+            "--quantization fp8 takes updates from compute capability 8.9 on; restart the server "
+            "on the new checkpoint, or launch without the flag"
+        )
+
+
+def _rounded(model: Model) -> dict[str, Any]:
+    """The layers that `--quantization fp8` has rounded, by the names of their weights."""
+    modules = model.named_modules() if model.quant_config is not None else ()
+    return {f"{name}.weight": each for name, each in modules if rounding.has_been_rounded(each)}
 
 
 def check_update(model: Model, weights: Sequence[tuple[str, torch.Tensor]]) -> None:

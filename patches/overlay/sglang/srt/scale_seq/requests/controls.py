@@ -16,6 +16,7 @@ from sglang.srt.scale_seq.errors import HELD_REQUESTS
 from sglang.srt.scale_seq.facts import launch_of
 from sglang.srt.scale_seq.rules.features import MEMORY_SAVER
 from sglang.srt.scale_seq.weights.ordering import takes_memory
+from sglang.srt.scale_seq.weights.pausing import holds_requests_in_place
 from sglang.srt.utils import is_cpu
 
 if TYPE_CHECKING:
@@ -81,7 +82,7 @@ def check_control(manager: TokenizerManager, message: Any) -> None:
     # An update flushes the cache after it has changed the weights, and cannot while requests wait.
     # A broadcast is refused by the scheduler, which must first receive it from the trainer.
     flushes = getattr(message, "flush_cache", False) and "Distributed" not in kind
-    if flushes and _holds_paused_requests(manager):
+    if flushes and holds_requests_in_place(manager):
         raise RefusedControl(HELD_REQUESTS)
 
 
@@ -97,10 +98,6 @@ def check_rpc(engine: Engine, method: str) -> None:
         raise RefusedControl(f"{method} is not supported; keep the safetensors checkpoint.")
 
 
-def _holds_paused_requests(manager: TokenizerManager) -> bool:
-    return bool(manager.is_pause and manager.model_update_lock._readers)
-
-
 def _check_trainer(manager: TokenizerManager, message: Any, feature: str) -> None:
     for obstacle in MEMORY_SAVER.obstacles(launch_of(manager.server_args, manager.model_config)):
         raise RefusedControl(f"{feature} {obstacle}")
@@ -109,9 +106,9 @@ def _check_trainer(manager: TokenizerManager, message: Any, feature: str) -> Non
             raise RefusedControl(
                 f"{tag!r} is no tag; give a list with any of {', '.join(GPU_MEMORY_ALL_TYPES)}."
             )
-    if takes_memory(message) and _holds_paused_requests(manager):
+    if takes_memory(message) and holds_requests_in_place(manager):
         raise RefusedControl(
-            "paused requests still need the weights and the pool; pause with mode abort, or "
+            "paused requests still need the weights and the pool; pause with mode retract, or "
             "continue and let them finish."
         )
 

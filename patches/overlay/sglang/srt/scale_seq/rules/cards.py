@@ -28,25 +28,21 @@ class Card(NamedTuple):
         """Whether K and V can be kept as fp8_e4m3."""
         return self.capability >= (HOPPER if backend == "fa3" else ADA)
 
-    def refusal(self, kv_cache_dtype: str, backend: str | None) -> str | None:
-        """Why this card, KV dtype and backend cannot work together."""
+    def runs(self, backend: str, kv_cache_dtype: str) -> bool:
+        if backend != "fa3":
+            return True
+        has_dtype = kv_cache_dtype != "fp8_e4m3" or self.runs_e4m3(backend)
+        return has_dtype and self.capability < BLACKWELL and _has_fa3_wheel()
+
+    def refusal(self, kv_cache_dtype: str) -> str | None:
+        """Why no backend serves this KV dtype on this card."""
         card = "a card of compute capability {}.{}".format(*self.capability)
         if self.capability < AMPERE:  # sglang would change to float16 as it loads the model
             return f"{card} has no bfloat16; use an Ampere or newer card, or --device cpu."
-        is_e4m3 = kv_cache_dtype == "fp8_e4m3"
-        if is_e4m3 and not self.runs_e4m3(None):
+        if kv_cache_dtype == "fp8_e4m3" and not self.runs_e4m3(None):
             return (
-                f"--kv-cache-dtype fp8_e4m3 does not run on {card}; "
-                "use --kv-cache-dtype fp8_e5m2 --attention-backend triton."
+                f"--kv-cache-dtype fp8_e4m3 does not run on {card}; use --kv-cache-dtype fp8_e5m2."
             )
-        if backend != "fa3":
-            return None
-        way_out = "use --attention-backend triton."
-        if self.capability >= BLACKWELL or (is_e4m3 and not self.runs_e4m3(backend)):
-            what = f"--attention-backend fa3{' with FP8 KV' * is_e4m3}"
-            return f"{what} does not run on {card}; {way_out}"
-        if not _has_fa3_wheel():
-            return f"--attention-backend fa3 is not in sglang's wheels for Arm; {way_out}"
         return None
 
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq import switches
-from sglang.srt.scale_seq.errors import Refused
+from sglang.srt.scale_seq.rules.flags import spelling
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 
 if TYPE_CHECKING:
@@ -22,60 +21,56 @@ _READ = """
 speculative_algorithm speculative_num_steps speculative_num_draft_tokens
 speculative_draft_model_path speculative_draft_model_revision speculative_draft_load_format
 """
+# These would accept tokens that the model did not draw, or are for another kind of draft.
+_REFUSED = """
+speculative_accept_threshold_acc speculative_accept_threshold_single enable_multi_layer_eagle
+"""
 _DRAFT_FORMATS = (None, "auto", "safetensors", "dummy")
 
 
-def settings(args: ServerArgs, given: Iterable[str], target: ModelConfig) -> dict[str, Any]:
-    """The fields of `args` to change. `given` are those that differ from their defaults."""
+def nearest(
+    args: ServerArgs, defaults: dict[str, Any], target: ModelConfig
+) -> Iterator[tuple[str, Any]]:
+    """A chain in place of a tree, and sglang's defaults for what our worker does not read."""
     if not args.speculative_algorithm:
-        return {}
+        return
+    for field, default in defaults.items():
+        if field.startswith("speculative_") and field not in f"{_READ} {_REFUSED}".split():
+            yield field, 1 if field in _SHAPE else default
     algorithm = args.speculative_algorithm.upper()
-    if algorithm not in ALGORITHMS:
-        raise Refused(
-            f"--speculative-algorithm {algorithm} is not supported; leave it out or use "
-            f"{', '.join(ALGORITHMS)}."
-        )
-    _check_own_flags(args, given)
-    switches.always_speculates()
+    if algorithm == "EAGLE":  # the check of the draft tells whether it is one
+        yield "speculative_algorithm", "EAGLE3"
+    if algorithm == "NGRAM":
+        yield "speculative_draft_model_path", None
     steps, tokens = args.speculative_num_steps, args.speculative_num_draft_tokens
     if steps is not None and (tokens is None or algorithm != "NGRAM"):  # as sglang ranks the two
         tokens = steps + 1
     tokens = _DEFAULT_TOKENS if tokens is None else tokens
-    longest = _MAX_CHAIN_ROWS // target.rows_per_token
-    if not 2 <= tokens <= longest:
-        raise Refused(
-            f"a chain of {tokens} tokens is not supported; use --speculative-num-draft-tokens "
-            f"from 2 to {longest}, which is --speculative-num-steps plus one."
+    tokens = min(max(tokens, 2), _MAX_CHAIN_ROWS // target.rows_per_token)
+    yield "speculative_num_draft_tokens", tokens
+    yield "speculative_num_steps", tokens - 1
+
+
+def refusals(args: ServerArgs, given: Iterable[str]) -> Iterator[str]:
+    """`given` are the fields that differ from their defaults."""
+    if not args.speculative_algorithm:
+        return
+    if args.speculative_algorithm.upper() not in ALGORITHMS:
+        yield (
+            f"--speculative-algorithm {args.speculative_algorithm} is not supported; leave it out "
+            f"or use {', '.join(ALGORITHMS)}."
         )
-    if algorithm != "NGRAM":
+    for field in sorted(set(given) & set(_REFUSED.split())):
+        yield f"{spelling(field)} is not supported; launch without it."
+    if (form := args.speculative_draft_load_format) not in _DRAFT_FORMATS:
+        yield f"--speculative-draft-load-format {form} is not supported; save it as safetensors."
+
+
+def check_draft(args: ServerArgs, target: ModelConfig) -> None:
+    if (args.speculative_algorithm or "").upper() in ("STANDALONE", "EAGLE3"):
         DraftFiles(args, target.hf_config).check(args.tp_size, args.device)
-    elif args.speculative_draft_model_path:
-        raise Refused("NGRAM has no draft model; launch without --speculative-draft-model-path.")
-    return dict.fromkeys(_SHAPE, 1) | {
-        "speculative_num_draft_tokens": tokens,
-        "speculative_num_steps": tokens - 1,
-        "disable_flashinfer_autotune": True,  # its trial pass would verify a tree
-    }
 
 
-def _flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _check_own_flags(args: ServerArgs, given: Iterable[str]) -> None:
-    for field in given:
-        value = getattr(args, field)
-        if field in _SHAPE:
-            if value != 1:
-                raise Refused(
-                    f"{_flag(field)} {value} asks for a tree, and only chains are supported; "
-                    f"use {_flag(field)} 1 with --speculative-num-draft-tokens {_DEFAULT_TOKENS}."
-                )
-        elif field == "speculative_draft_model_quantization" and value == args.quantization:
-            continue  # sglang's default; the draft stays unquantized
-        elif field == "speculative_draft_load_format" and value not in _DRAFT_FORMATS:
-            raise Refused(f"{_flag(field)} {value} is not supported; save it as safetensors.")
-        elif field == "enable_multi_layer_eagle" or (
-            field.startswith("speculative_") and field not in _READ.split()
-        ):
-            raise Refused(f"{_flag(field)} is not supported; launch without it.")
+def settings(args: ServerArgs) -> dict[str, Any]:
+    """FlashInfer's trial pass would verify a tree."""
+    return {"disable_flashinfer_autotune": True} if args.speculative_algorithm else {}

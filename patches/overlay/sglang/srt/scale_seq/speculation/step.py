@@ -6,6 +6,7 @@ draft and the target share one graph. A step of width 1 drafts nothing, and is p
 
 from __future__ import annotations
 
+from itertools import product
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -16,6 +17,7 @@ from sglang.srt.scale_seq.speculation.drafts.base import Draft
 from sglang.srt.scale_seq.speculation.passes import logits_of, states_of
 
 if TYPE_CHECKING:
+    from sglang.srt.managers.schedule_batch import ScheduleBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
 
 
@@ -37,11 +39,12 @@ class Step:
         self.rows = torch.zeros(max_requests, dtype=torch.long, device=runner.device)
         self.lengths = torch.ones_like(self.rows)
         self.sizes: list[int] = []
-        self.graphs: dict[tuple[int, bool], torch.cuda.CUDAGraph] = {}
+        self.graphs: dict[tuple[int, bool, bool], torch.cuda.CUDAGraph] = {}
+        self.adapters: Any = getattr(runner, "lora_manager", None)
 
     @torch.no_grad()
     def capture(self, sizes: list[int], memory: Any) -> None:
-        """A graph for each of `sizes`, which ascend, and a second where it can cascade."""
+        """A graph for each of `sizes`, which ascend, with and without the cascade and adapters."""
         self.sizes = sizes
         ids = self.rows.new_zeros(3, sizes[-1], self.width)
         shape = (sizes[-1] * self.width, self.runner.model_config.vocab_size)
@@ -50,11 +53,14 @@ class Step:
         with graph_capture() as capturing:
             for size in reversed(sizes):
                 self._describe(size, in_capture=True)
-                for cascade in (False, True) if self.backend.can_cascade(size) else (False,):
+                cascades = (False, True) if self.backend.can_cascade(size) else (False,)
+                for cascade, adapted in product(cascades, {False, bool(self.adapters)}):
+                    if self.adapters:
+                        self.adapters.memory_pool.in_use = adapted
                     self._score_into_buffers(size, cascade)  # compiles the kernels
                     torch.cuda.synchronize()
                     get_tp_group().barrier()
-                    graph = self.graphs[size, cascade] = torch.cuda.CUDAGraph()
+                    graph = self.graphs[size, cascade, adapted] = torch.cuda.CUDAGraph()
                     with torch.cuda.graph(graph, pool=memory, stream=capturing.stream):
                         self._score_into_buffers(size, cascade)
         torch.cuda.synchronize()
@@ -62,8 +68,11 @@ class Step:
     def has_graph(self, num_requests: int) -> bool:
         return bool(self.sizes) and num_requests <= self.sizes[-1]
 
-    def score(self, rows: torch.Tensor, lengths: torch.Tensor) -> Scored:
-        count = len(rows)
+    def score(self, batch: ScheduleBatch) -> Scored:
+        rows, lengths, count = batch.req_pool_indices, batch.seq_lens, len(batch.reqs)
+        adapted = bool(self.adapters) and self.adapters.prepare_chains(
+            [req.lora_id for req in batch.reqs], self.width
+        )
         size = next((size for size in self.sizes if size >= count), count)
         self.rows[:count], self.lengths[:count] = rows, lengths
         if size > count:
@@ -73,7 +82,7 @@ class Step:
         cascade = self.backend.cascade_pays and self.backend.can_cascade(size)
         if not self.has_graph(count):
             return self._score(size, cascade)
-        self.graphs[size, cascade].replay()
+        self.graphs[size, cascade, adapted].replay()
         return self._buffers(count)
 
     def _describe(self, size: int, in_capture: bool) -> None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sglang.srt.constants import GPU_MEMORY_TYPE_KV_CACHE as KV_CACHE
 from sglang.srt.managers.utils import GenerationBatchResult
 from sglang.srt.model_executor.runner.base_cuda_graph_runner import get_batch_sizes_to_capture
 from sglang.srt.runtime_context import get_exec
@@ -68,12 +69,14 @@ class ChainWorker(BaseSpecWorker):
         self.num_streams = runner.model_config.rows_per_token
         costs = (self.draft.token_cost, self.draft.catch_up_cost)
         self.pacing = Pacing(self.num_streams, self.chain_tokens, *costs)
+        self.has_host_cache = args.enable_hierarchical_cache
         self.always = switches.always_speculates()
 
     def alloc_memory_pool(self, **pools: Any) -> None:
         super().alloc_memory_pool(**pools)
         self.sequences = Sequences(self.model_runner, self.chain_tokens)
-        self.draft.allocate(self.sequences)
+        with self.model_runner.memory_saver_adapter.region(KV_CACHE):
+            self.draft.allocate(self.sequences)
 
     def init_attention_backends(self) -> None:
         runner, most = self.model_runner, len(self.sequences.tokens) - 1
@@ -113,6 +116,10 @@ class ChainWorker(BaseSpecWorker):
     ) -> None:
         self.pacing.earn(num_correct_drafts_per_req)
 
+    def pool_tensors(self) -> list[torch.Tensor]:
+        """What a release of the KV cache takes. The draft's weights stay."""
+        return self.draft.pool_tensors()
+
     def update_weights_from_tensor(self, request: Any) -> Any:
         """Before 1.0.1, sglang sends this here alone. An update never changes the draft."""
         return self.target_worker.update_weights_from_tensor(request)
@@ -126,11 +133,25 @@ class ChainWorker(BaseSpecWorker):
     def _prefill(self, batch: ScheduleBatch) -> GenerationBatchResult:
         self.sequences.admit(batch)
         self.draft.skip(batch.out_cache_loc)
+        if self.has_host_cache:
+            self._forget_loaded(batch)
+        if riders := len(batch.decoding_reqs or ()):  # of a mixed chunk
+            rows, lengths = batch.req_pool_indices[-riders:], batch.seq_lens[-riders:]
+            batch.input_ids[-riders:] = self.sequences.tokens[rows, lengths - 1]
         result = self.target_worker.forward_batch_generation(batch)
         # After a chunk that is not the last, the next `admit` writes over this.
         self.sequences.write(batch.req_pool_indices, batch.seq_lens, result.next_token_ids[:, None])
         result.new_seq_lens = batch.seq_lens
         return result
+
+    def _forget_loaded(self, batch: ScheduleBatch) -> None:
+        """The host cache holds only the target's KV."""
+        rows = batch.req_pool_indices_cpu.tolist()
+        for req, row, end in zip(batch.reqs, rows, batch.prefix_lens, strict=True):
+            if req.host_hit_length and req not in (batch.decoding_reqs or ()):
+                self.draft.forget(
+                    self.sequences.slots[row, max(end - req.host_hit_length, 0) : end]
+                )
 
     def _decode(self, batch: ScheduleBatch) -> GenerationBatchResult:
         rows, lengths = batch.req_pool_indices, batch.seq_lens
@@ -138,10 +159,10 @@ class ChainWorker(BaseSpecWorker):
         if self._speculates(count):
             step = self.chained
             self.draft.catch_up(rows, lengths)
-            scored = step.score(rows, lengths)
+            scored = step.score(batch)
         else:
             step = self.plain
-            scored = step.score(rows, lengths)
+            scored = step.score(batch)
             self.draft.skip(scored.slots.flatten())
         drawn = sampling.draw(self.model_runner, batch, self.sequences, scored)
         self.sequences.write(rows, lengths + 1, drawn.tokens)

@@ -32,6 +32,17 @@ def check_all(proceed: Callable[[], Any], runner: ModelRunner, action: str) -> A
     return check(proceed, runner, action, False, None, None, None)
 
 
+def check_unskipped(
+    proceed: Callable[[], Any],
+    runner: ModelRunner,
+    action: str,
+    _allow_quant_error: bool,
+    skipped: Sequence[str] | None,
+    role: str | None,
+) -> Any:
+    return check(proceed, runner, action, False, skipped, None, role)
+
+
 def check(
     proceed: Callable[[], Any],
     runner: ModelRunner,

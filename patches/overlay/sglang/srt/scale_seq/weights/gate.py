@@ -10,6 +10,7 @@ from http import HTTPStatus
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.io_struct import AbortReq, GetWeightsByNameReqOutput
+from sglang.srt.managers.schedule_batch import NextBatchPlan
 from sglang.srt.scale_seq.weights.state import weights_of
 
 if TYPE_CHECKING:
@@ -38,6 +39,17 @@ def admit(proceed: Callable[[], None], scheduler: Scheduler, request: Any) -> No
     }
     refusal = AbortReq(rid=request.rid, finished_reason=reason)
     scheduler.ipc_channels.send_to_tokenizer.send_output(refusal, request)
+
+
+def hold_queue(proceed: Callable[[], Any], scheduler: Scheduler, running: Any) -> Any:
+    """Those that a pause kept wait for the memory, and are aborted if weights are missing."""
+    state = scheduler.tp_worker.model_runner.scale_seq_state
+    if not scheduler.waiting_queue or not (scheduler.weight_updater.offload_tags or state.gap()):
+        return proceed()
+    if state.missing and not state.is_released:
+        for req in list(scheduler.waiting_queue):
+            scheduler.abort_request(AbortReq(rid=req.rid))
+    return NextBatchPlan(batch_to_run=None, running_batch=running)
 
 
 def hold_nothing(scheduler: Scheduler) -> None:

@@ -47,7 +47,7 @@ def release(proceed: Callable[[], Any], manager: SchedulerWeightUpdaterManager) 
     if WEIGHTS in tags and not runner.server_args.enable_weights_cpu_backup:
         _lose_weights(runner, state)
     if KV_CACHE in tags and runner.device == "cpu":
-        _drop_pages(_pool(runner))
+        _drop_pages(_pool(manager))
     return reply
 
 
@@ -65,7 +65,7 @@ def resume(proceed: Callable[[], Any], manager: SchedulerWeightUpdaterManager) -
     if KV_CACHE in before - manager.offload_tags:
         # Kernels read whole pages and padding reads slot 0, where a leftover NaN would spread.
         with torch.inference_mode():
-            for tensor in _pool(runner):
+            for tensor in _pool(manager):
                 tensor.zero_()
     torch.get_device_module(runner.device).synchronize()
     return reply
@@ -78,11 +78,13 @@ def _lose_weights(runner: ModelRunner, state: WeightState) -> None:
         _drop_pages(runner.model.parameters())
 
 
-def _pool(runner: ModelRunner) -> list[torch.Tensor]:
+def _pool(manager: SchedulerWeightUpdaterManager) -> list[torch.Tensor]:
+    runner = manager.tp_worker.model_runner
+    of_draft = manager.draft_worker.pool_tensors() if manager.draft_worker else []
     pool = runner.token_to_kv_pool
     parts = (pool.full_kv_pool, pool.swa_kv_pool) if runner.is_hybrid_swa else (pool,)
     layers = [layer for part in parts for layer in (*part.k_buffer, *part.v_buffer)]
-    return [*layers, runner.req_to_token_pool.req_to_token]
+    return [*layers, *of_draft, runner.req_to_token_pool.req_to_token]
 
 
 def _drop_pages(tensors: Iterable[torch.Tensor]) -> None:

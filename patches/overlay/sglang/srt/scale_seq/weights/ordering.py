@@ -12,9 +12,9 @@ from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers import io_struct
-from sglang.srt.scale_seq.compat.scheduler import is_paused
 from sglang.srt.scale_seq.errors import HELD_REQUESTS
 from sglang.srt.scale_seq.state import SchedulerState, TokenizerState, state_of
+from sglang.srt.scale_seq.weights.pausing import has_paused_kv
 from sglang.srt.scale_seq.weights.updater import refusing
 
 if TYPE_CHECKING:
@@ -68,7 +68,7 @@ def hold_until_idle(
 def _release(proceed: Callable[..., None], scheduler: Scheduler, held: deque[Any]) -> None:
     while held:
         is_early = _needs_idle(held[0]) and not scheduler.is_fully_idle()
-        if is_early and (takes_memory(held[0]) or not is_paused(scheduler)):
+        if is_early and (takes_memory(held[0]) or not has_paused_kv(scheduler)):
             return
         # Paused requests cannot be waited for. Without a flush, the caller has asked for a mix.
         with refusing(HELD_REQUESTS if is_early and held[0].flush_cache else None):

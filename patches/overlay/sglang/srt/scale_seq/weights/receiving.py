@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from sglang.srt.scale_seq.compat.scheduler import replica_of
+from sglang.srt.scale_seq.replicas.routes import BY_REPLICA
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.weights.state import WeightState, weights_of
 from sglang.srt.scale_seq.weights.updater import (
@@ -16,6 +18,7 @@ from sglang.srt.scale_seq.weights.updater import (
     WeightUpdater,
     fields_of,
 )
+from sglang.srt.utils import MultiprocessingSerializer
 
 if TYPE_CHECKING:
     from sglang.srt.managers.tp_worker import TpModelWorker
@@ -106,4 +109,11 @@ def _use(updater: type[CheckedUpdater], runner: ModelRunner) -> None:
 
 
 def seal(unpickle: Callable[[], Any], worker: TpModelWorker) -> Sealed:
-    return Sealed(unpickle)
+    def own_payload() -> Any:
+        payload = unpickle()
+        if isinstance(payload, dict) and BY_REPLICA in payload:
+            own = payload[BY_REPLICA][replica_of(worker.model_runner)]
+            return MultiprocessingSerializer.deserialize(own)
+        return payload
+
+    return Sealed(own_payload)

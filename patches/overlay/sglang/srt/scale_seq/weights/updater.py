@@ -20,6 +20,7 @@ from torch import nn
 
 from sglang.srt.distributed.parallel_state import get_pp_group, get_tp_group
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
+from sglang.srt.scale_seq.compat.scheduler import replica_of
 from sglang.srt.scale_seq.model import weights
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.weights.state import WeightState
@@ -57,6 +58,14 @@ class _Inspector(nn.Module):
     def load_weights(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
         for pair in tensors:
             weights.check_finite([pair])
+
+
+class _Copier(nn.Module):
+    """Hides the model's layers from sglang, which would quantise FP8 weights a second time."""
+
+    def __init__(self, model: weights.Model) -> None:
+        super().__init__()
+        self.load_weights = functools.partial(weights.copy_in, model)
 
 
 class _Loader:
@@ -133,8 +142,14 @@ class CheckedUpdater(WeightUpdater):
         self.model_config.model_path = old_path
         if problem:
             return self._rejected(problem)
-        load = functools.partial(super().update_weights_from_disk, model_path, load_format)
-        return self._commit(load, self.state.names, _Loader(self.get_model()))
+        model = self.get_model()
+        stand_in = {
+            "get_model": lambda: _Copier(model),
+            "update_model_fields": lambda _, **fields: self.update_model_fields(model, **fields),
+        }
+        updater = WeightUpdater(**fields_of(self) | stand_in)
+        load = functools.partial(updater.update_weights_from_disk, model_path, load_format)
+        return self._commit(load, self.state.names, _Loader(model))
 
     def update_weights_from_tensor(
         self, named_tensors: Sealed, load_format: str | None = None
@@ -169,10 +184,14 @@ class CheckedUpdater(WeightUpdater):
 
         return self._commit(stream, relay.names, relay.load)
 
-    def init_weights_update_group(self, *args: Any, **kwargs: Any) -> Outcome:
+    def init_weights_update_group(
+        self, address: str, port: int, rank_offset: int, *args: Any, **kwargs: Any
+    ) -> Outcome:
+        """The replicas' ranks follow each other in the group."""
         if get_pp_group().world_size > 1:  # every stage would join under the same rank
             return self._rejected(_ONLY_FROM_DISK.format("an update group"))
-        outcome: Outcome = super().init_weights_update_group(*args, **kwargs)
+        first = rank_offset + replica_of(self.get_model_runner()) * get_tp_group().world_size
+        outcome: Outcome = super().init_weights_update_group(address, port, first, *args, **kwargs)
         return outcome
 
     def load_delivered(self, deliver: Delivery, announced: Collection[str] = ()) -> Outcome:

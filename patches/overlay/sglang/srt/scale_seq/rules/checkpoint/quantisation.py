@@ -77,25 +77,25 @@ def read_quantisation(fields: Any, num_layers: int, has_own_head: bool) -> Quant
         for name in parts
     ]
     if section.among("quant_method", ("fp8", "compressed-tensors")) == "fp8":
-        return _read_block_fp8(section, modules)
+        return _read_fp8(section, modules)
     return _read_compressed(section, modules + [HEAD_MODULE] * has_own_head)
 
 
-def _read_block_fp8(section: _Section, modules: list[str]) -> Quantisation:
-    section.require(
-        weight_block_size=(list(BLOCK),),
-        activation_scheme=("dynamic", None),
-        fmt=("e4m3", None),
-        scale_fmt=("float", None),
-        kv_cache_scheme=_EMPTY,
-    )
+def _read_fp8(section: _Section, modules: list[str]) -> Quantisation:
+    section.require(fmt=("e4m3", None), scale_fmt=("float", None), kv_cache_scheme=_EMPTY)
+    if section.among("weight_block_size", (list(BLOCK), None)):
+        section.require(activation_scheme=("dynamic", None))
+        scheme = Scheme(8, BLOCK, "weight_scale_inv")
+    else:
+        is_static = section.among("activation_scheme", ("static", "dynamic", None)) == "static"
+        scheme = Scheme(8, TENSOR, has_input_scale=is_static)
     skipped = [  # an entry stands for whole parts of a name, and may be a pattern
         _compile(rf"(^|\.)(?:{entry})(\.|$)", entry)
         for name in ("modules_to_not_convert", "ignored_layers")
         for entry in section.names(name)
     ]
     kept = [name for name in modules if not any(entry.search(name) for entry in skipped)]
-    return Quantisation("fp8", dict.fromkeys(kept, Scheme(8, BLOCK, "weight_scale_inv")))
+    return Quantisation("fp8", dict.fromkeys(kept, scheme))
 
 
 def _read_compressed(section: _Section, modules: list[str]) -> Quantisation:

@@ -28,3 +28,11 @@ class Draft(abc.ABC):
 
     def catch_up(self, rows: torch.Tensor, lengths: torch.Tensor) -> None:  # noqa: B027
         """Called before `propose`, outside any graph."""
+
+    def forget(self, slots: torch.Tensor) -> None:
+        """The target's KV has come into these slots without a pass of the target."""
+        self.skip(slots)
+
+    def pool_tensors(self) -> list[torch.Tensor]:
+        """Those that `allocate` made. Zeros in them are a valid state."""
+        return []

@@ -52,6 +52,13 @@ class Eagle3Draft(ModelDraft):
             keep = functools.partial(self._keep, store)
             self.runner.model.model.layers[index].register_forward_pre_hook(keep)
 
+    def pool_tensors(self) -> list[torch.Tensor]:
+        return [*super().pool_tensors(), self.tapped]
+
+    def forget(self, slots: torch.Tensor) -> None:
+        super().forget(slots)
+        self.tapped.index_fill_(0, slots.long(), 0)
+
     def run(
         self,
         tokens: torch.Tensor,

@@ -12,6 +12,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from transformers import AutoConfig, PretrainedConfig
 
+from sglang.srt.scale_seq.config import is_scale_seq, num_streams, read_ours
 from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.rules.checkpoint import tensors as checkpoint
 
@@ -40,7 +41,8 @@ class DraftFiles:
                 self.folder = Path(
                     snapshot_download(self.path, revision=revision, allow_patterns=wanted)
                 )
-            self.config = AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            ours = read_ours(str(self.folder), None, "config.json", {})
+            self.config = ours or AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
         except (OSError, ValueError) as error:
             raise self._misfit(f"cannot be read ({error})") from None
 
@@ -116,7 +118,10 @@ class DraftFiles:
 
     def check(self, tp_size: int, device: str) -> None:
         config, target = self.config, self.target
-        if config.architectures != [_ARCHITECTURES[self.algorithm]]:
+        if is_scale_seq(config) and not self.is_eagle:
+            if num_streams(config) > 1 or config.stored_quantization:
+                raise self._misfit("has several streams or is quantised")
+        elif config.architectures != [_ARCHITECTURES[self.algorithm]]:
             raise self._misfit(
                 f"is {config.architectures}, and {self.algorithm} takes a "
                 f"{_ARCHITECTURES[self.algorithm]}"

@@ -53,6 +53,9 @@ class ModelDraft(Draft):
         self.pool = DraftPool(self.files, self.runner)
         self.has_kv = sequences.slots.new_zeros(self.pool.num_slots, dtype=torch.bool)
 
+    def pool_tensors(self) -> list[torch.Tensor]:
+        return [self.pool.kv, self.has_kv]
+
     @functools.cached_property
     def backend(self) -> RowBackend:
         return self.pool.make_backend()

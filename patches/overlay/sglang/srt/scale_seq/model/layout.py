@@ -1,4 +1,4 @@
-"""The projections that take adapters: their sizes, how they are fused, and each rank's share."""
+"""A layer's projections: their sizes, how they are fused, and each rank's share."""
 
 from __future__ import annotations
 
