@@ -10,6 +10,7 @@ from fastapi import HTTPException
 from support.adapters import Adapter
 from support.checkpoints import make_config, make_tensors, write_checkpoint
 from support.colocated import buckets, wrapped
+from support.parallel import cpu_ranks
 from support.parity import FLOAT32, assert_close, assert_matches, random_prompt
 from support.reference import Reference
 from support.server import CPU_ENGINE, LOOPBACK, Completion, generate_body, unused_models
@@ -25,7 +26,8 @@ def start(folder, **options):
     model = write_checkpoint(folder / "model", STREAMS)
     environment = LOOPBACK | CPU_ENGINE
     environment["SGLANG_DISABLED_MODEL_ARCHS"] = unused_models()
-    environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+    if "dp_size" not in options:
+        environment["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
     with pytest.MonkeyPatch.context() as patch:
         for name, value in environment.items():
             patch.setenv(name, value)
@@ -139,3 +141,18 @@ def test_adapters(tmp_path, monkeypatch):
         last = next(part for part in stream if part["meta_info"]["finish_reason"])
         assert_matches(merged, [Completion.parse(prompt, each) for each in (whole, last)], FLOAT32)
         assert all(engine.unload_lora_adapter(name).success for name in ("first", "sent"))
+
+
+@pytest.mark.slow
+def test_an_update_reaches_every_replica(tmp_path, monkeypatch):
+    for name, value in cpu_ranks(1, num_ranks=2).items():
+        monkeypatch.setenv(name, value)
+    with start(tmp_path, dp_size=2) as (engine, _):
+        send(engine, list(make_tensors(make_config(STREAMS), seed=1).items()))
+        new, [prompt] = (
+            Reference(write_checkpoint(tmp_path / "new", STREAMS, seed=1)),
+            prompts_of(9),
+        )
+        for rank in (0, 1):
+            answer = engine.generate(**generate_body(prompt, 4), routed_dp_rank=rank)
+            assert_matches(new, [Completion.parse(prompt, answer)], FLOAT32)

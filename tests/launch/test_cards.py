@@ -34,28 +34,21 @@ def backend(model, capability, flags="", machine="x86_64"):
         (HOPPER, E4M3, "x86_64", "fa3"),
         (HOPPER, "", "aarch64", "triton"),
         (BLACKWELL, "", "x86_64", "triton"),
+        (ADA, f"{FA3} {E4M3}", "x86_64", "triton"),
+        (BLACKWELL, FA3, "x86_64", "triton"),
+        (RTX_50, FA3, "x86_64", "triton"),
+        (HOPPER, FA3, "aarch64", "triton"),
     ],
 )
 def test_served(model, capability, flags, machine, chosen):
     assert backend(model, capability, flags, machine) == chosen
 
 
-@pytest.mark.parametrize(
-    ("capability", "flags", "machine"),
-    [
-        (AMPERE, E4M3, "x86_64"),
-        (AMPERE, f"{FA3} {E4M3}", "x86_64"),
-        (ADA, f"{FA3} {E4M3}", "x86_64"),
-        (BLACKWELL, FA3, "x86_64"),
-        (RTX_50, FA3, "x86_64"),
-        (HOPPER, FA3, "aarch64"),
-    ],
-)
-def test_refused_with_a_setting_that_works(model, capability, flags, machine):
+def test_an_fp8_pool_that_does_not_run_is_refused_with_one_that_does(model):
     with pytest.raises(SystemExit) as caught:
-        backend(model, capability, flags, machine)
+        backend(model, AMPERE, E4M3)
     way_out = re.search(r"; use (--.*)\.$", str(caught.value))[1]
-    assert backend(model, capability, f"{flags} {way_out}", machine) == "triton"
+    assert backend(model, AMPERE, way_out) == "triton"
 
 
 def test_a_card_without_bfloat16_is_refused(model):

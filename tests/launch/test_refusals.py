@@ -3,6 +3,7 @@
 tests/surface tries every flag that is refused outright.
 """
 
+import json
 import os
 import subprocess
 import sys
@@ -10,22 +11,18 @@ import sys
 import pytest
 
 from support.checkpoints import make_config, make_tensors, write_checkpoint, write_files
+from support.commands import scale_seq
 from support.launching import H100_MB, resolve
 
 REFUSED_ON_CPU = [
     "--quantization fp8",
     "--kv-cache-dtype fp8_e4m3",
     "--enable-hierarchical-cache",
-    "--attention-backend triton",
     "--dtype bfloat16",
 ]
 REFUSED_ON_GPU = [
-    "--attention-backend torch_native",
     "--dtype float32",
     "--page-size 0",
-    "--chunked-prefill-size 100",
-    "--kv-cache-dtype fp8_e4m3 --attention-backend flashinfer",
-    "--enable-deterministic-inference --attention-backend flashinfer",
 ]
 ALLOWED_ON_GPU = [
     "",
@@ -47,7 +44,8 @@ ALLOWED_ON_GPU = [
 # A flag from each kind of refusal.
 ONLY_FOR_OTHER_MODELS = (
     "--enable-lora --enable-mfu-metrics --enable-tf32-matmul --load-format pt --page-size 3 "
-    "--kv-cache-dtype fp8_e4m3 --dtype float16 --chunked-prefill-size -1"
+    "--kv-cache-dtype fp8_e4m3 --dtype float16 --chunked-prefill-size -1 "
+    "--max-lora-rank 8 --lora-target-modules all"
 )
 
 
@@ -117,3 +115,40 @@ def test_the_command_prints_one_line_and_no_traceback(model):
     assert "Traceback" not in done.stdout + done.stderr
     last = done.stderr.splitlines()[-1]
     assert last == "Hidden Decoding: --enable-mis is not supported; launch without it."
+
+
+SEVERAL = "--enable-mis --dtype float16 --speculative-algorithm EAGLE3 --pp-size 2 --enable-lora"
+
+
+def test_all_refusals_come_at_once(model):
+    lines = refusal(model, SEVERAL, gpu_mb=H100_MB).splitlines()
+    causes = ["--enable-mis", "LoRA", "--pp-size", "--dtype", "needs a draft", "how much room"]
+    assert [cause in line for cause, line in zip(causes, lines, strict=True)] == [True] * 6
+    assert all("; " in line for line in lines)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "flags", [SEVERAL, "--quantization awq --no-such-flag", "--kv-cache-dtype nvfp4"]
+)
+def test_doctor_gives_the_same_list(model, flags):
+    found = doctor_on_an_h100(model, flags, code=1)
+    with pytest.raises(ValueError) as caught:
+        resolve(model, flags, gpu_mb=H100_MB)
+    failed = [row["text"] for row in found["checks"] if row["level"] == "fail"]
+    assert failed == [
+        line.removeprefix("Hidden Decoding: ") for line in str(caught.value).split("\n")
+    ]
+    assert found["launch_command"] is None
+
+
+def test_doctor_passes_on_what_the_server_takes(model):
+    flags = "--speculative-algorithm NGRAM --speculative-ngram-max-bfs-breadth 4"
+    found = doctor_on_an_h100(model, flags)
+    assert found["launch_command"].endswith(flags)
+    assert any("breadth 4 is not available here; using 1" in row["text"] for row in found["checks"])
+
+
+def doctor_on_an_h100(model, flags, code=0):
+    card = ("--gpu-memory", 80, "--compute-capability", 9, "--json")
+    return json.loads(scale_seq("doctor", model, *card, *flags.split(), code=code).stdout)

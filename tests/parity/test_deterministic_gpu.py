@@ -12,7 +12,14 @@ pytestmark = pytest.mark.gpu
 FLAGS = "--enable-deterministic-inference --attention-backend"
 
 
-@serving(*(Setup(f"deterministic-{name}", 8, f"{FLAGS} {name}") for name in ("fa3", "triton")))
+SETUPS = [
+    Setup(f"deterministic-{name}{'-drafted' * bool(draft)}", 8, f"{FLAGS} {name} {draft}")
+    for name in ("fa3", "triton")
+    for draft in ("", "--speculative-algorithm NGRAM")  # which stands aside in some of the steps
+]
+
+
+@serving(*SETUPS)
 def test_bit_identical(served):
     server, reference = served
     rng = random.Random(0)

@@ -113,6 +113,7 @@ RAGGED = {"hidden_size": 136, "intermediate_size": 196, "attention_bias": True}
 RECIPES = {
     "by block": BLOCKS,
     "fp8": FP8_MIX,
+    "fp8 by tensor": quantised.BY_TENSOR,
     "w4a16": W4_MIX,
     "the head too": compressed(w4a16(64), {"lm_head": FP8_BLOCK}),
     "ragged, with biases": replace(compressed(w4a16(128), {"mlp.up": FP8_BLOCK}), shape=RAGGED),

@@ -48,17 +48,10 @@ def test_the_defaults_give_a_chain(model, tmp_path, algorithm, flags, tokens):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--speculative-algorithm EAGLE", "use NGRAM, STANDALONE, EAGLE3"),
+        ("--speculative-algorithm DFLASH", "use NGRAM, STANDALONE, EAGLE3"),
         ("--speculative-algorithm EAGLE3", "add --speculative-draft-model-path"),
-        (f"{NGRAM} --speculative-eagle-topk 4", "use --speculative-eagle-topk 1 with"),
-        (f"{NGRAM} --speculative-ngram-max-bfs-breadth 3", "only chains"),
-        (f"{NGRAM} --speculative-num-draft-tokens 1", "from 2 to 256"),
-        (f"{NGRAM} --speculative-num-steps 256", "from 2 to 256"),
-        (f"{NGRAM} --speculative-draft-model-path x", "NGRAM has no draft model"),
         (f"{NGRAM} --speculative-accept-threshold-acc 0.5", "--speculative-accept-threshold-acc"),
-        (f"{NGRAM} --attention-backend flashinfer", "with --attention-backend flashinfer;"),
         (f"{NGRAM} --pp-size 2", "not supported with --pp-size;"),
-        (f"{NGRAM} --enable-hierarchical-cache", "with --enable-hierarchical-cache;"),
     ],
 )
 def test_what_is_not_tested_is_refused(model, flags, words):

@@ -224,3 +224,13 @@ def test_a_draft_stands_aside_and_then_reads_what_it_missed(tmp_path):
     assert set(accepted([before])) == {3}
     assert set(accepted([after])) == {0, 3} and accepted([after])[0] > 100
     assert_greedy(Reference(model), [before, after], FLOAT32)
+
+
+def test_a_checkpoint_with_one_stream_is_a_draft(tmp_path):
+    """The draft is the target itself, so every chain is accepted."""
+    model = drafts.write_target(tmp_path / "model", 1, scale_seq_position_scale=2)
+    flags = f"--speculative-algorithm STANDALONE --speculative-draft-model-path {model}"
+    with Server(model, tmp_path, flags, env=speculation.ALWAYS) as server:
+        completions = [server.generate(prompt_of_words(random.Random(0), 9), 21)]
+    assert_greedy(Reference(model), completions, FLOAT32)
+    assert accepted(completions) == {3: 5}

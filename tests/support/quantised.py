@@ -100,6 +100,10 @@ def compressed(usual, others=None, skipped=(), kv_scales=False):
 
 
 BLOCKS = by_block([r"1\.mlp"], modules_to_not_convert=["lm_head", "model.layers.1.mlp"])
+BY_TENSOR = Recipe(
+    {"_proj": FP8_STATIC},
+    {"quant_method": "fp8", "activation_scheme": "static", "ignored_layers": ["lm_head"]},
+)
 FP8_MIX = compressed(
     FP8_CHANNEL,
     {r"0\.self_attn": FP8_STATIC, r"0\.mlp": FP8_BLOCK},

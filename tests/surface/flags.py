@@ -1,8 +1,8 @@
 """What shows the classes in the server's `rules/flags/` to hold: a refused value, or a test."""
 
-# A field, with a value that is refused unless it is a switch.
+# A field, with a value that is refused or adjusted, unless it is a switch.
 REFUSED = """
-speculative_algorithm=EAGLE decoupled_spec_role=drafter
+speculative_algorithm=DFLASH enable_lora_overlap_loading decoupled_spec_role=drafter
 dllm_algorithm=LowConfidence training_free_loop={} enable_mis
 enable_dynamic_chunking enable_pdmux enable_pd_role_switch use_ray enable_mfu_metrics
 
@@ -45,6 +45,12 @@ moe_dense_tp_size=1 moe_a2a_backend=deepep enable_eplb enable_waterfill enable_p
 expert_distribution_recorder_mode=stat enable_expert_distribution_metrics
 expert_balancedness_report_mode=both elastic_ep_backend=mooncake enable_elastic_expert_backup
 ep_join_mode=recover kt_weight_path=experts
+"""
+
+# Adjusted by rules of their own.
+NEAREST = """
+attention_backend prefill_attention_backend decode_attention_backend page_size
+cuda_graph_backend_decode cuda_graph_backend_prefill
 """
 
 # Refused on a prefill or decode server, and read by no other.

@@ -69,34 +69,39 @@ def test_a_variable_lets_a_forks_flags_through(model, forget, spelling):
 
 
 def test_no_pattern_classes_a_flag():
-    from sglang.srt.scale_seq.launch.refusals import check_classed, classed_fields
+    from sglang.srt.scale_seq.launch.refusals import classed_fields, of_unclassed
 
     assert all(map(str.isidentifier, classed_fields()))
-    with pytest.raises(SystemExit, match="--enable-kv-swap"):
-        check_classed(["enable_kv_swap"])
+    assert "--enable-kv-swap" in next(of_unclassed(["enable_kv_swap"]))
 
 
-def test_what_is_listed_as_refused_is_refused_by_name(model):
+def test_what_is_listed_as_refused_is_refused_or_adjusted_by_name(model, caplog):
     from sglang.srt.scale_seq.errors import Refused
+    from sglang.srt.scale_seq.rules.flags import adjusted
 
+    only_speed = {*adjusted.OFF.split(), *adjusted.ALLOWED, *flags.NEAREST.split()}
     faults = {}
     for field in sorted(set(REFUSED) & set(server_fields())):
         flag = next(a.option_strings[0] for a in parser()._actions if a.dest == field)
         try:
+            caplog.clear()
             resolve(model, f"--attention-backend fa3 {flag} {REFUSED[field]}", gpu_mb=H100_MB)
-            faults[flag] = "accepted"
+            said = "Hidden Decoding: " + ("--" if field in INDIRECT else f"{flag} ")
+            if field not in only_speed or said not in caplog.text:
+                faults[flag] = "accepted"
         except ValueError as error:
             line = str(error)
-            named = flag in line.split() and "; " in line and "\n" not in line
+            named = flag in line.split() and "; " in line and field not in only_speed
             if not (field in INDIRECT or (isinstance(error, Refused) and named)):
                 faults[flag] = repr(error)
     assert faults == {}
 
 
 def test_each_refused_or_tested_flag_has_its_evidence_here():
-    from sglang.srt.scale_seq.rules.flags import accepted, refused
+    from sglang.srt.scale_seq.rules.flags import accepted, adjusted, refused
 
     assert {*names(refused.OFF), *refused.ALLOWED} - set(REFUSED) == set()
+    assert {*adjusted.OFF.split(), *adjusted.ALLOWED} - set(REFUSED) == set()
     assert set(accepted.TESTED.split()) == set(names(flags.TESTED))
 
 

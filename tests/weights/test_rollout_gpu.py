@@ -12,12 +12,16 @@ import torch
 import zmq
 from torch.multiprocessing.reductions import reduce_tensor
 
+from support import drafts
 from support.checkpoints import table_name
 from support.colocated import BACKUP, SAVER, Colocated, buckets, wrapped
-from support.fleet import Setup, serving
+from support.fleet import GPU_FLAGS, Setup, serving
+from support.fp8 import FP8, round_weights
 from support.parity import BFLOAT16, assert_matches, random_prompt
+from support.partial_rollouts import assert_old_then_new, paused_in_mid_flight
 from support.reference import Reference
-from support.server import ADMIN
+from support.server import ADMIN, Server
+from support.speculation import ALWAYS, accepted, prompt_of_words
 from support.trainer import assert_accepted, flatten
 
 pytestmark = pytest.mark.gpu
@@ -185,3 +189,46 @@ def test_the_checkpoint_engine(served, trainer):
     trainer.assert_refuses("an update that failed midway")
     assert_accepted(trainer.from_engine(new))
     trainer.assert_answers(new)
+
+
+class Drafted(Setup):
+    def start(self, folder):
+        model = drafts.write_target(folder / "model", self.streams, num_hidden_layers=4)
+        flags = f"{GPU_FLAGS} {self.flags} {drafts.prepare('EAGLE3', folder / 'draft')}"
+        return Server(model, folder, flags, device="cuda", env=self.env)
+
+
+RECIPE = Drafted("fp8-eagle3", STREAMS, f"{SAVER} {POOL} --quantization fp8", ADMIN | ALWAYS)
+
+
+@serving(RECIPE)
+def test_cycles_in_fp8_with_a_draft(served, trainer, quiet_card):
+    server, rng, free = trainer.server, random.Random("recipe"), []
+    weights = [drafts.make_tensors(trainer.config, seed) for seed in (1, 2, 3)]
+    references = [round_weights(Reference(trainer.save(tensors))) for tensors in weights]
+    prompts = [prompt_of_words(rng, size) for size in (5, 20, 40)]
+    for cycle in range(20):
+        trainer.verl_step(weights[cycle % 3])
+        completions = server.generate_batch(prompts, 24)
+        assert_matches(references[cycle % 3], completions, FP8)
+        assert max(accepted(completions)) > 0
+        torch.cuda.ipc_collect()
+        torch.cuda.empty_cache()
+        free.append((torch.cuda.mem_get_info()[0] // MIB, trainer.resident_bytes() // MIB))
+    print(f"MiB free on the card, and resident on the host: {free}")
+    (card_then, host_then), (card_now, host_now) = (
+        zip(*part, strict=True) for part in (free[4:8], free[-4:])
+    )
+    assert max(card_then) - max(card_now) <= 8 and min(host_now) - min(host_then) <= 32
+
+
+@serving(RECIPE)
+def test_partial_rollouts_in_fp8_with_a_draft(served, trainer):
+    old, new = (drafts.make_tensors(trainer.config, seed) for seed in (1, 2))
+    trainer.verl_step(old)
+    running = paused_in_mid_flight(trainer)
+    trainer.verl_step(new)
+    trainer.call("/continue_generation")
+    references = [round_weights(Reference(trainer.save(tensors))) for tensors in (old, new)]
+    for each in running:
+        assert_old_then_new(each.result(), *references, FP8)

@@ -3,7 +3,6 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -242,11 +241,3 @@ def test_checkpoint_engine_needs_a_gpu(trainer):
     response = trainer.server.post("/update_weights_from_ipc", {"zmq_handles": {}})
     assert response.status_code == 400 and "checkpoint engine" in response.json()["message"]
     trainer.server.generate(PROMPT, 1)
-
-
-def test_quantized_model_takes_no_update():
-    """FP8 needs a GPU, where test_updates_gpu.py asks the server."""
-    from sglang.srt.scale_seq.model import weights
-
-    with pytest.raises(ValueError, match="--quantization takes no updates"):
-        weights.check_update(SimpleNamespace(quant_config=object()), [])

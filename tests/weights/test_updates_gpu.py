@@ -2,10 +2,11 @@
 
 import pytest
 
+from support.colocated import Colocated, buckets
 from support.fleet import Setup, serving
 from support.parity import BFLOAT16
 from support.server import ADMIN
-from support.trainer import PROMPT, Trainer, assert_rejected
+from support.trainer import PROMPT, Trainer, assert_accepted
 
 pytestmark = pytest.mark.gpu
 
@@ -29,11 +30,21 @@ def test_graphs_see_an_update(served, tmp_path, route):
 
 
 @serving(QUANTIZED)
-def test_quantized_model_rejects_updates(served, tmp_path):
+@pytest.mark.parametrize("route", ["from_disk", "from_tensors", "from_bucket"])
+def test_an_fp8_server_ends_as_one_that_started_from_the_new_weights(served, tmp_path, route):
+    """It starts from those of seed 0. Each bucket has only some of what the server fuses."""
     server, _ = served
-    trainer = Trainer(server, tmp_path, BFLOAT16)
-    before = server.generate(PROMPT, 6)
-    for send in (trainer.from_disk, trainer.from_tensors):
-        assert_rejected(send(trainer.tensors(1)), "--quantization")
-    server.flush()
-    assert server.generate(PROMPT, 6).logprobs == pytest.approx(before.logprobs, abs=BFLOAT16.mean)
+    trainer = Colocated(server, tmp_path, BFLOAT16)
+
+    def state():
+        server.flush()
+        return trainer.check("checksum").json()["per_engine_checksum"], server.generate(
+            PROMPT, 6
+        ).logprobs
+
+    started = state()
+    for seed in (1, 0):
+        tensors = trainer.tensors(seed)
+        for part in [tensors] if route == "from_disk" else buckets(tensors):
+            assert_accepted(getattr(trainer, route)(part))
+        assert [a == b for a, b in zip(state(), started, strict=True)] == [seed == 0] * 2

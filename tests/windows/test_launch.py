@@ -89,13 +89,6 @@ def test_a_feature_that_knows_one_pool_gets_one(model, flags):
     assert resolve(model, flags, gpu_mb=H100_MB).disable_hybrid_swa_memory
 
 
-def test_flashinfer_is_refused(model):
-    with pytest.raises(
-        SystemExit, match="window is not supported with --attention-backend flashinfer"
-    ):
-        resolve(model, "--attention-backend flashinfer", gpu_mb=H100_MB)
-
-
 def test_the_pools_fill_the_memory_and_hold_any_request():
     rng = random.Random(0)
     for _ in range(500):

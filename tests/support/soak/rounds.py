@@ -39,7 +39,7 @@ def run_rounds(plans, num_jobs, folder):
             while waiting and len(running) < num_jobs:
                 plan = waiting.pop(0)
                 receiver, sender = context.Pipe(duplex=False)
-                process = context.Process(target=_run_round, args=(plan, folder, sender))
+                process = context.Process(target=_report_round, args=(plan, folder, sender))
                 process.start()
                 sender.close()
                 running[receiver] = plan, process
@@ -69,9 +69,13 @@ def _collect(receiver, process):
         process.join()
 
 
-def _run_round(plan, folder, sender):
+def _report_round(plan, folder, sender):
     _unwind_on_sigterm()
     torch.set_num_threads(1)
+    sender.send(run_round(plan, folder))
+
+
+def run_round(plan, folder):
     folder = Path(tempfile.mkdtemp(prefix=f"round-{plan.number}-", dir=folder)).resolve()
     (folder / "plan.txt").write_text(f"{plan}\n{plan.command}\n")
     report = Report()
@@ -84,7 +88,7 @@ def _run_round(plan, folder, sender):
         (folder / "faults.json").write_text(json.dumps(report.examples, indent=1))
     else:
         (folder / JOURNAL).unlink(missing_ok=True)
-    sender.send(report)
+    return report
 
 
 def _write_models(plan, folder):

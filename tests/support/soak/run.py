@@ -165,7 +165,7 @@ class _Run:
 
     async def _play_riders(self):
         """On an idle server, a token that no decode pass made has come from a mixed chunk."""
-        series = (self.server.metric, "cuda_graph_passes_total", "decode_")
+        series = (self.server.metric, "cuda_graph_passes_total", 'decode_.*pp_rank="0"')
         before = await self.client.call(*series)
         rider, _ = await self.users.play_batch(self.traffic.riders())
         decoded = int(await self.client.call(*series) - before)

@@ -65,3 +65,8 @@ def poll_prefetch(scheduler: Scheduler, req: Any) -> None:
 
 def replica_of(runner: Any) -> int:
     return int((runner.ps if within("<0.5.21") else get_parallel()).dp_rank or 0)
+
+
+def kv_of_session(slot: Any) -> Any:
+    """What has the `kv_committed_len` of a streaming session's slot."""
+    return slot if within("<0.5.19") else slot.kv

@@ -69,6 +69,13 @@ HOOKS.add(
     "Retracting a streaming turn would free nothing.",
 )
 HOOKS.add(
+    "after",
+    "sglang.srt.session.streaming_session:StreamingSession.try_cache_finished_req",
+    {"<0.5.21": "self, req, is_insert, **kwargs", ">=0.5.21": "self, req"},
+    "scheduler.sessions.held_kv:leave_out_last_token",
+    "The next turn would read a slot that no step has filled.",
+)
+HOOKS.add(
     "before",
     f"{SCHEDULER}.on_idle",
     "self",

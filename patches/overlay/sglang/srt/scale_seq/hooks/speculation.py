@@ -136,3 +136,10 @@ HOOKS.add(
     "speculation.mixing:as_plain_step",
     "A speculative step has no slot or length of its own on the host.",
 )
+HOOKS.add(
+    "around",
+    "sglang.srt.mem_cache.allocation_sizing:get_req_to_token_extra_context_len",
+    {">=0.5.18,<1.0.1": ""},
+    "speculation.scheduling:widen_rows",
+    "With pages of one token, a request at the context's end would write into the next one's row.",
+)

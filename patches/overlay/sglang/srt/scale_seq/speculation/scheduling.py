@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from sglang.srt.runtime_context import get_spec
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 
@@ -61,6 +62,11 @@ def leave_room(scheduler: Scheduler) -> None:
         room = scheduler.max_total_num_tokens - 2 * scheduler.draft_worker.chain_tokens
         scheduler.max_req_len = min(scheduler.max_req_len, room)
         scheduler.max_req_input_len = min(scheduler.max_req_input_len, room - 1)
+
+
+def widen_rows(proceed: Callable[[], int]) -> int:
+    """Of the table of slots, by a second chain."""
+    return proceed() + int(get_spec().speculative_num_draft_tokens or 0)
 
 
 def reserve_no_output(manager: TokenizerManager) -> None:

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers.io_struct import AbortReq, GetWeightsByNameReqOutput
 from sglang.srt.managers.schedule_batch import NextBatchPlan
+from sglang.srt.scale_seq.compat.scheduler import is_paused
 from sglang.srt.scale_seq.weights.state import weights_of
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def admit(proceed: Callable[[], None], scheduler: Scheduler, request: Any) -> None:
     state = weights_of(scheduler.tp_worker.model_runner)
-    if state is None:
+    if state is None or is_paused(scheduler):  # see `hold_queue`
         return proceed()
     gap = state.admit_request()
     if released := scheduler.weight_updater.offload_tags:

@@ -5,7 +5,12 @@ from __future__ import annotations
 import time
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.compat.scheduler import forget_borrowed_kv, sessions_with_kv
+from sglang.srt.runtime_context import get_spec
+from sglang.srt.scale_seq.compat.scheduler import (
+    forget_borrowed_kv,
+    kv_of_session,
+    sessions_with_kv,
+)
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -19,6 +24,14 @@ def release_retracted(keeper: StreamingSession, req: Any) -> None:
     """sglang leaves a retracted turn's slots with its session, which frees none."""
     if req.session is not None and req.session.streaming and not req.finished():
         keeper.release_session(req.session.session_id)
+
+
+def leave_out_last_token(keeper: StreamingSession, req: Any) -> None:
+    """Under speculation it has a slot, but KV only if a chain happened to go on past it."""
+    slot = req.session is not None and keeper.slots.get(req.session.session_id)
+    if slot and req.finished() and req.output_ids and get_spec().speculative_algorithm:
+        kv, computed = kv_of_session(slot), len(req.origin_input_ids) + len(req.output_ids) - 1
+        kv.kv_committed_len = min(kv.kv_committed_len, computed)
 
 
 def end_stall(scheduler: Scheduler) -> None:
