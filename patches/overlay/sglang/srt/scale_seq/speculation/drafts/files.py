@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from huggingface_hub import snapshot_download
@@ -42,7 +42,9 @@ class DraftFiles:
                     snapshot_download(self.path, revision=revision, allow_patterns=wanted)
                 )
             ours = read_ours(str(self.folder), None, "config.json", {})
-            self.config = ours or AutoConfig.from_pretrained(self.folder, trust_remote_code=False)
+            self.config: Any = ours or AutoConfig.from_pretrained(
+                self.folder, trust_remote_code=False
+            )
         except (OSError, ValueError) as error:
             raise self._misfit(f"cannot be read ({error})") from None
 
