@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import lora, results, shapes, speculation, tables
+from benchmarks import lora, results, shapes, speculation, tables, together
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -62,6 +62,9 @@ def run(
     with_adapter: Annotated[
         bool, typer.Option("--lora", help="Instead, time one adapter, here and on stock Qwen3.")
     ] = False,
+    in_combination: Annotated[
+        bool, typer.Option("--together", help="Instead, time features together and apart.")
+    ] = False,
 ) -> None:
     """Start each server in turn on the 8B shape with dummy weights, and measure it.
 
@@ -81,9 +84,10 @@ def run(
         profiled=profile or [],
     )
     _check(plan)
-    if with_drafts and with_adapter:
-        raise UsageError("--speculation and --lora are two runs: give one of them")
-    special = speculation if with_drafts else lora if with_adapter else None
+    modes = {speculation: with_drafts, lora: with_adapter, together: in_combination}
+    if sum(modes.values()) > 1:
+        raise UsageError("--speculation, --lora and --together are separate runs: give one of them")
+    special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
     _make_folder_for(out)
     # Unwind on a time limit's SIGTERM, so that the server is killed and the results are saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))

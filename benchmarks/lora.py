@@ -27,7 +27,7 @@ _SIZES = {  # in and out
     "mlp.down_proj": (_MLP, _HIDDEN),
 }
 _TARGETS = [module.partition(".")[2] for module in _SIZES]
-_ROOM = ("--enable-lora", "--max-lora-rank", str(RANK), "--lora-target-modules", *_TARGETS)
+ROOM = ("--enable-lora", "--max-lora-rank", str(RANK), "--lora-target-modules", *_TARGETS)
 # Only decode steps of these sizes are timed, and other graphs would be most of a start.
 _FEW_GRAPHS = ("--cuda-graph-bs-decode", "1", "32", "--cuda-graph-backend-prefill", "disabled")
 _NAME, _WITH_ROOM, _ADAPTED = "timed", "-lora", "-adapted"
@@ -49,6 +49,12 @@ def _adapter() -> dict[str, object]:
     return {"lora_name": _NAME, "config_dict": settings, "serialized_named_tensors": [payload]}
 
 
+async def use_adapter(client: Client) -> None:
+    if _NAME not in await client.model_names():
+        await client.post("/load_lora_adapter_from_tensors", _adapter())
+    client.adapter = _NAME
+
+
 @dataclass(frozen=True)
 class Adapted(Decode):
     """Every request has the one adapter."""
@@ -56,9 +62,7 @@ class Adapted(Decode):
     needed_flag = "--enable-lora"
 
     async def warm_up(self, client: Client) -> None:
-        if _NAME not in await client.model_names():
-            await client.post("/load_lora_adapter_from_tensors", _adapter())
-        client.adapter = _NAME
+        await use_adapter(client)
         await client.generate(client.random_ids(self.prompt_tokens), 3)  # kernels compile untimed
         await super().warm_up(client)
 
@@ -73,7 +77,7 @@ def list_servers(plain: ServerSpec) -> list[ServerSpec]:
     return [
         replace(plain, name=name + suffix, streams=streams, flags=(*flags, *room))
         for name, streams in (("ours", plain.streams), ("stock", 1))
-        for suffix, room in ((_WITH_ROOM, _ROOM), ("", ()))
+        for suffix, room in ((_WITH_ROOM, ROOM), ("", ()))
     ]
 
 

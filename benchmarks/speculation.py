@@ -46,17 +46,20 @@ _TARGETS = {
     "STANDALONE": (0.80, 2.10, 2.00, 1.08),
 }
 _PLAIN, _ALWAYS = "plain", "-always"
+IN_EVERY_STEP = {"SGLANG_SCALE_SEQ_SPECULATE": "always"}
 
 
 @dataclass(frozen=True)
 class OneStep(Decode):
-    """The median gap between one request's chunks, however many tokens each brings."""
+    """The median gap between a request's chunks, however many tokens each brings."""
 
     unit = "ms a step"
 
     async def measure(self, client: Client, traits: ServerTraits) -> float:
-        reply = await client.generate(client.random_ids(self.prompt_tokens), self.new_tokens)
-        return 1e3 * statistics.median(b - a for (a, _), (b, _) in pairwise(reply.arrivals))
+        replies = [Reply() for _ in range(self.requests)]
+        await decode_together(client, self.prompts(client), self.new_tokens, replies)
+        last = max(replies, key=lambda reply: reply.first_token_at)
+        return 1e3 * statistics.median(b - a for (a, _), (b, _) in pairwise(last.arrivals))
 
 
 @dataclass(frozen=True)
@@ -78,16 +81,20 @@ _WORKLOADS = (
 )
 
 
+def write_draft(algorithm: str, folder: Path) -> tuple[str, ...]:
+    """Returns the flags that serve it."""
+    if algorithm not in _DRAFT_CONFIGS:
+        return "--speculative-algorithm", algorithm
+    (draft := folder / algorithm).mkdir()
+    (draft / "config.json").write_text(json.dumps(_SHARED | _DRAFT_CONFIGS[algorithm]))
+    return "--speculative-algorithm", algorithm, "--speculative-draft-model-path", str(draft)
+
+
 def list_servers(plain: ServerSpec, folder: Path) -> list[ServerSpec]:
     """Each draft twice: made to speculate in every step, and left to stand aside."""
     servers = [replace(plain, name=_PLAIN)]
     for algorithm in _TARGETS:
-        flags = (*plain.flags, "--speculative-algorithm", algorithm)
-        if algorithm in _DRAFT_CONFIGS:
-            (draft := folder / algorithm).mkdir()
-            (draft / "config.json").write_text(json.dumps(_SHARED | _DRAFT_CONFIGS[algorithm]))
-            flags += ("--speculative-draft-model-path", str(draft))
-        always = plain.env | {"SGLANG_SCALE_SEQ_SPECULATE": "always"}
+        flags, always = (*plain.flags, *write_draft(algorithm, folder)), plain.env | IN_EVERY_STEP
         servers.append(replace(plain, name=algorithm + _ALWAYS, flags=flags, env=always))
         servers.append(replace(plain, name=algorithm, flags=flags))
     return servers

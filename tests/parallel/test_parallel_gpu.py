@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
+from devtools.launch.local import SHARING_A_CARD, sharing_a_card
 from support import adapters, drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
 from support.fleet import GPU_FLAGS, Setup, serving
@@ -35,8 +36,8 @@ class TwoRanks(Setup):
             flags += f" --page-size 16 {drafts.prepare(self.algorithm, folder / 'draft')}"
             env |= speculation.ALWAYS
         if torch.cuda.device_count() == 1 and "--dp-size" in flags:
-            env |= parallel.sharing_a_card()
-            flags += f" {parallel.SHARING_A_CARD}"
+            env |= sharing_a_card()
+            flags += f" {SHARING_A_CARD}"
         elif torch.cuda.device_count() == 1:
             launch = TwoNodes
         return launch(model, folder, flags, device="cuda", env=env)

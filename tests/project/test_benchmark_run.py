@@ -241,6 +241,18 @@ def test_bad_options_are_refused_before_anything_starts(tmp_path, options, messa
 
 
 @pytest.mark.slow
+def test_features_are_timed_together_and_apart(tmp_path):
+    server = f"ours={MOCK} --incremental"
+    done, servers = bench(tmp_path, "--together", "--server", server, "--repeats", "1")
+    assert done.returncode == 0, done.stdout + done.stderr
+    both, *apart = (
+        servers[name]["workloads"]["step-1"]["values"][0]
+        for name in ("eagle3+lora", "eagle3", "lora")
+    )
+    assert f"| eagle3 + lora | {both:.2f} ({both / max(apart):.2f}x, " in done.stdout
+    assert {"--enable-lora", "EAGLE3"} <= set(servers["eagle3+lora"]["flags"])
+
+
 def test_one_adapter_is_timed_beside_stock(tmp_path):
     notes = tmp_path / "journal"
     server = f"ours={MOCK} --journal {notes} --incremental"

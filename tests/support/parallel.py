@@ -27,18 +27,6 @@ def cpu_ranks(tp_size, num_ranks=None):
     return {"SGLANG_NCCL_SO_PATH": "/nonexistent", "SGLANG_CPU_OMP_THREADS_BIND": binding}
 
 
-SHARING_A_CARD = "--gpu-id-step 2"
-
-
-def sharing_a_card():
-    """For two replicas. sglang gives each one entry of this list, which CUDA reads up to the -1."""
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
-    return {
-        "CUDA_VISIBLE_DEVICES": f"{card},-1,{card}",
-        "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS": "1",
-    }
-
-
 def check_both_replicas(server, reference, tolerance):
     """Each replica computes the prompt once, for it has a cache of its own."""
     server.flush()

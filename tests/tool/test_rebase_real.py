@@ -41,7 +41,8 @@ def test_report_is_true(tmp_path, series):
     report = rebase(Stack(), ONTO, old_version=series.version, folder=folder)
 
     # git's own rebase stopped at the first patch that the report has in conflict.
-    verdicts = [result.verdict for result in report.patches] + [Verdict.CONFLICT]
+    picked = [each for each in report.patches if "left out, as its range says" not in each.notes]
+    verdicts = [result.verdict for result in picked] + [Verdict.CONFLICT]
     assert int(git(folder, "rev-list", "--count", "upstream..")) == verdicts.index(Verdict.CONFLICT)
     Git(folder).attempt("rebase", "--abort")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import random
 import socket
 from contextlib import suppress
@@ -15,6 +16,7 @@ CPU_ENGINE = {
     "TRITON_INTERPRET": "1",  # The paged allocator is a Triton kernel.
     "CUDA_VISIBLE_DEVICES": "",
 }
+SHARING_A_CARD = "--gpu-id-step 2"
 
 # Below the ephemeral range, where a polling client could take the port before the server does.
 _PORTS = range(10_000, 30_000)
@@ -24,6 +26,15 @@ _claims: list[socket.socket] = []
 def meeting_in(file: Path) -> dict[str, str]:
     """Ranks meet through a new file, so that two servers cannot race for one port."""
     return {"SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{file}"}
+
+
+def sharing_a_card() -> dict[str, str]:
+    """For two replicas. sglang gives each one entry of this list, which CUDA reads up to the -1."""
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    return {
+        "CUDA_VISIBLE_DEVICES": f"{card},-1,{card}",
+        "SGLANG_ONE_VISIBLE_DEVICE_PER_PROCESS": "1",
+    }
 
 
 def free_port() -> int:

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import torch
 
+from devtools.launch.local import SHARING_A_CARD, sharing_a_card
 from scale_seq.models.rules import features
 from support import drafts, parallel, quantised, stored_pages
 from support.checkpoints import write_checkpoint
@@ -110,7 +111,7 @@ def _placed(flags, device):
     if device == "cpu" and tp_size * pp_size * dp_size > 1:
         return flags, parallel.cpu_ranks(tp_size, tp_size * pp_size * dp_size)
     if dp_size > 1 and torch.cuda.device_count() == 1:
-        return f"{flags} {parallel.SHARING_A_CARD}", parallel.sharing_a_card()
+        return f"{flags} {SHARING_A_CARD}", sharing_a_card()
     return flags, {}
 
 
