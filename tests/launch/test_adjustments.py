@@ -68,5 +68,5 @@ def test_sglangs_documented_tree_becomes_a_chain(model, tmp_path, caplog, algori
 
 def test_what_the_server_has_is_not_mentioned(model, caplog):
     flags = "--speculative-algorithm NGRAM --enable-mixed-chunk --page-size 16 --dp-size 2"
-    assert resolve(model, flags, gpu_mb=H100_MB).enable_mixed_chunk
+    assert resolve(model, f"{flags} --quantization fp8", gpu_mb=H100_MB).enable_mixed_chunk
     assert "Hidden Decoding" not in caplog.text

@@ -34,6 +34,8 @@ def nearest(
     """A chain in place of a tree, and sglang's defaults for what our worker does not read."""
     if not args.speculative_algorithm:
         return
+    # sglang copies --quantization there by itself. A draft stays unquantised.
+    defaults = defaults | {"speculative_draft_model_quantization": args.quantization}
     for field, default in defaults.items():
         if field.startswith("speculative_") and field not in f"{_READ} {_REFUSED}".split():
             yield field, 1 if field in _SHAPE else default
