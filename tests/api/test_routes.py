@@ -190,10 +190,10 @@ def test_pausing(server, reference, rng, mode):
         update = server.post("/update_weights_from_disk", {"model_path": str(server.model)})
         assert not held.done()
         answer(server, "/continue_generation", {})
-    if mode == "abort":
-        assert update.ok, update.text
+    if mode == "in_place":
+        assert_refused(update, "pause with mode retract")
     else:
-        assert_refused(update, "pause with mode abort")
+        assert update.ok, update.text
     completion = Completion.parse(prompt, json.loads(list(events)[-1]))
     assert (len(completion.output) < 60) == (mode == "abort")
     assert completion.meta["num_retractions"] == (mode == "retract")

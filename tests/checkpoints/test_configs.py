@@ -122,7 +122,7 @@ def test_the_context_is_the_servers(tmp_path, scaling):
         ("partial_rotary_factor", 0.5),
         ("final_logit_softcapping", 30.0),
         ("hidden_act", "gelu"),
-        ("quantization_config", {"quant_method": "fp8"}),
+        ("quantization_config", {"quant_method": "awq"}),
     ],
     ids=str,
 )

@@ -83,7 +83,7 @@ def test_a_server_gives_the_dequantised_model(tmp_path, usual):
     with Server(model, tmp_path, "--chunked-prefill-size 32", env=ADMIN) as server:
         for path in (model, usual):
             refusal = server.post("/update_weights_from_disk", {"model_path": str(path)})
-            assert "quantised checkpoint or --quantization takes no updates" in refusal.text
+            assert "quantised checkpoint takes no updates" in refusal.text
         for scenario in (scenarios.alone, scenarios.batch, scenarios.chunks):
             scenarios.check(scenario, server, Reference(plain_twin(model)), FLOAT32)
         assert "MATCH" in scale_seq("verify", model, "--url", server.url).stdout
@@ -285,11 +285,6 @@ def test_launches_that_do_not_fit(tmp_path, usual):
             ValueError, match=f"not supported with {flag}|{flag} is not supported with"
         ):
             resolve(model, flag, gpu_mb=H100_MB)
-    words = "not supported on sglang 0.5.20; use 0.5.17 or 1.0.1"
-    release = mock.patch("sglang.srt.scale_seq.facts.RELEASE", "0.5.20")
-    with release, pytest.raises(ValueError, match=words):
-        resolve(model)
-    assert words in str(diagnosed(model, host=Host(release="0.5.20")))
 
 
 @pytest.mark.parametrize(

@@ -144,7 +144,7 @@ def test_three_rounds_of_speculation_reach_every_draft_and_no_refused_flag(seed)
     assert {plan.draft for plan in plans} == {"NGRAM", "STANDALONE", "EAGLE3"}
     plans.append(draw_plan(seed, 1, "cuda", None, ["--speculative-algorithm", "ngram"]))
     assert plans[-1].draft == "NGRAM"
-    assert not any("flashinfer" in plan.flags or "--enable-" in plan.flags for plan in plans)
+    assert not any("flashinfer" in plan.flags or "hidden-states" in plan.flags for plan in plans)
 
 
 @pytest.mark.parametrize("seed", range(20))

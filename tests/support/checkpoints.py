@@ -72,7 +72,7 @@ def make_tensors(config, seed=0):
     for name, shape in shapes.items():
         tensor = WEIGHT_STD * torch.randn(shape, generator=generator)
         if name.endswith("norm.weight"):
-            tensor += QK_NORM_GAIN if "self_attn" in name else 1.0
+            tensor += config.get("qk_norm_gain", QK_NORM_GAIN) if "self_attn" in name else 1.0
         tensors[name] = tensor.bfloat16()
     return tensors
 

@@ -179,9 +179,10 @@ class Server:
     def metric(self, name, label=""):
         """The sum over the series whose labels contain `label`."""
         pattern = rf"^sglang:{name}{{.*{label}.*}} (\S+)$"
-        for _ in range(10):  # on a busy host, 1.0.1 answers 503 until its renderer has started
-            response = self.get("/metrics")
-            if response.status_code != 503:
+        # 1.0.1 answers 503 until its renderer has started, and prometheus_client fails on a file
+        # that another process has only just made.
+        for _ in range(10):
+            if (response := self.get("/metrics")).ok:
                 break
         response.raise_for_status()
         return sum(map(float, re.findall(pattern, response.text, re.MULTILINE)))

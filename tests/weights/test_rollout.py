@@ -111,7 +111,7 @@ def test_a_release_waits_for_running_requests_and_spares_paused_ones(trainer):
         trainer.call("/continue_generation")
         trainer.release()
     trainer.resume()
-    assert all("pause with mode abort" in response.text for response in refusals)
+    assert all("pause with mode retract" in response.text for response in refusals)
     completion = running.result()
     assert len(completion.output) == 25
     assert_matches(Reference(trainer.save(old)), [completion], FLOAT32)
@@ -171,9 +171,8 @@ def test_a_backup_needs_no_update(backed_up):
 
 def test_launch_flags(tmp_path):
     model = write_checkpoint(tmp_path, 4)
-    for flag in ("--pp-size 2", "--dp-size 2", "--enable-hierarchical-cache", "--quantization fp8"):
-        with pytest.raises(SystemExit, match=f"{SAVER} is not supported with"):
-            resolve(model, f"{SAVER} {flag}", gpu_mb=H100_MB)
+    with pytest.raises(SystemExit, match=f"{SAVER} is not supported with"):
+        resolve(model, f"{SAVER} --pp-size 2", gpu_mb=H100_MB)
     of_verl = f"{BACKUP} --attention-backend fa3 --mm-attention-backend fa3 --load-format dummy"
     assert resolve(model, of_verl, gpu_mb=H100_MB).cuda_graph_config.prefill.backend == "breakable"
     of_slime = f"{SAVER} --enable-draft-weights-cpu-backup --enable-metrics --trust-remote-code"

@@ -91,7 +91,7 @@ def test_paused_requests_keep_their_weights(trainer, route):
         response = getattr(trainer, route)(trainer.tensors(2))
     finally:
         server.post("/continue_generation", {})
-    assert (response.status_code, "pause with mode abort" in response.text) == (400, True)
+    assert (response.status_code, "pause with mode retract" in response.text) == (400, True)
     assert_matches(Reference(trainer.save(old)), [running.result()], FLOAT32)
     assert trainer.assert_serves(old) > 0
 

@@ -87,6 +87,9 @@ WINDOWS = {
 _HAS_WINDOW = [True, False, False]
 LORA = {ROOM: [True], "--max-loras-per-batch": [2, 3, 3], "--max-loaded-loras": [False, 3]}
 LARGE_PASS_ROWS = 256
+# Sharp attention amplifies FP8's rounding. Among a soak's many values, the reference itself would
+# then exceed the tolerance if it only computed in bfloat16.
+SOFTER = {"qk_norm_gain": 0.7}
 
 
 @dataclass
@@ -140,6 +143,8 @@ def plan_for(chosen, seed, number, device, streams=None, fixed_flags=()):
     options = [each in chosen for each in (*drawn, features.WINDOW)]
     plan = draw_plan(seed, number, device, streams, flags, *options, overrides=decks)
     plan.features = tuple(each.title for each in chosen)
+    if features.FP8_WEIGHTS in chosen:
+        plan.config |= SOFTER
     return plan
 
 
