@@ -5,6 +5,7 @@ import pytest
 from support import drafts
 from support.checkpoints import write_checkpoint
 from support.launching import H100_MB, resolve
+from support.release import release
 from support.windows import window
 
 FLASHINFER = "--attention-backend flashinfer"
@@ -44,8 +45,10 @@ def test_the_nearest_setting(model, caplog, flags, result):
 
 
 def test_dp_attention_becomes_replicas_on_the_same_cards(model):
-    args = resolve(model, "--tp-size 4 --dp-size 2 --enable-dp-attention", gpu_mb=H100_MB)
-    assert (args.tp_size, args.dp_size, bool(args.enable_dp_attention)) == (2, 2, False)
+    flags = "--dp-size 2 --enable-dp-attention" if release() < "1" else "--attn-dp-size 2"
+    args = resolve(model, f"--tp-size 4 {flags}", gpu_mb=H100_MB)
+    assert (args.tp_size, args.dp_size) == (2, 2)
+    assert not getattr(args, "enable_dp_attention", 0) and getattr(args, "attn_dp_size", 1) == 1
 
 
 def test_a_window_takes_another_backend(tmp_path):

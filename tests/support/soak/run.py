@@ -179,6 +179,7 @@ class _Run:
         await self.users.play(conversation)
 
     async def _play_around_an_eviction(self, conversation):
+        await self.client.call(self.server.flush)  # so that the host has room for both
         for each in (conversation, self.traffic.evicting(), conversation):
             await self.users.play(each)
 

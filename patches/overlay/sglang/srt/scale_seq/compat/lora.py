@@ -18,7 +18,7 @@ UNPICKLE = "deserialize_own_rank" if within(">=0.5.21") else "_deserialize_own_r
 class GraphSupport:
     """The graph runners' questions, for a manager whose buffers already fit every batch."""
 
-    attn_dp_enabled = False
+    attn_dp_enabled = enable_dp_attention = False
     supports_prefill_cuda_graph = True
     prefill_cuda_graph_max_bs = 2**31
 

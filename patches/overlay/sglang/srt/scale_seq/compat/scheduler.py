@@ -70,3 +70,8 @@ def replica_of(runner: Any) -> int:
 def kv_of_session(slot: Any) -> Any:
     """What has the `kv_committed_len` of a streaming session's slot."""
     return slot if within("<0.5.19") else slot.kv
+
+
+def cache_controller(scheduler: Scheduler) -> Any:
+    """Of the host cache. The streaming sessions' wrapper hides it on 0.5.18."""
+    return getattr(scheduler.tree_cache, "inner", scheduler.tree_cache).cache_controller

@@ -18,7 +18,7 @@ for _route, _parameters in _ROUTES.items():
     HOOKS.add(
         "around",
         f"{CONTROL}.{_route}",
-        {"<1.0.1" if "lora" in _route else "": _parameters},
+        _parameters,
         "replicas.routes:as_one",
         "It asserts that there is one replica.",
     )

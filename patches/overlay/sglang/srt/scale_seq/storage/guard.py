@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.scale_seq.compat.scheduler import sessions_with_kv
+from sglang.srt.scale_seq.compat.scheduler import cache_controller, sessions_with_kv
 from sglang.srt.scale_seq.state import SchedulerState, state_of
 from sglang.srt.scale_seq.storage import identity
 from sglang.srt.scale_seq.storage.files import FORMAT
@@ -93,4 +93,4 @@ def _files(scheduler: Scheduler) -> Any:
     """None too once a client has detached the backend."""
     if not scheduler.enable_hicache_storage:
         return None
-    return scheduler.tree_cache.cache_controller.storage_backend
+    return cache_controller(scheduler).storage_backend

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from sglang.srt.scale_seq.compat.scheduler import cache_controller
 from sglang.srt.scale_seq.state import state_of
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ class _Controller:
 
 def attach(scheduler: Scheduler) -> None:
     if scheduler.enable_hierarchical_cache:
-        state_of(scheduler.tree_cache.cache_controller, _Controller).scheduler = scheduler
+        state_of(cache_controller(scheduler), _Controller).scheduler = scheduler
 
 
 def before_writing(controller: HiCacheController) -> None:

@@ -37,16 +37,14 @@ def has_paused_kv(scheduler: Scheduler) -> bool:
 def is_idle(proceed: Callable[[], bool], scheduler: Scheduler, for_health_check: bool) -> bool:
     if for_health_check or not compat.is_paused(scheduler) or has_paused_kv(scheduler):
         return proceed()
-    queues = (scheduler.waiting_queue, scheduler.grammar_manager.grammar_queue)
     _settle(scheduler)
-    held = [list(queue) for queue in queues]
-    for queue in queues:
-        queue.clear()
+    grammars = scheduler.grammar_manager
+    held = scheduler.waiting_queue, grammars.grammar_queue
+    scheduler.waiting_queue, grammars.grammar_queue = [], []
     try:
         return proceed()
     finally:
-        for queue, requests in zip(queues, held, strict=True):
-            queue.extend(requests)
+        scheduler.waiting_queue, grammars.grammar_queue = held
 
 
 def _settle(scheduler: Scheduler) -> None:

@@ -1,4 +1,4 @@
-"""What 0.5.17's scheduler lacks for a window pool that is often full. 1.0.1 does both itself."""
+"""What sglang's scheduler lacks before 1.0.1, for a window pool that is often full."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from sglang.srt.environ import envs
+from sglang.srt.scale_seq.compat.releases import within
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch
@@ -18,6 +19,8 @@ def free_overdue(batch: ScheduleBatch) -> None:
     if not config.is_hybrid_swa:
         return
     if batch.forward_mode.is_decode():
+        if within(">=0.5.21"):  # it frees by each request's length
+            return
         allowed = config.sliding_window_size + envs.SGLANG_SWA_EVICTION_INTERVAL.get()
         for req in batch.reqs:
             if req.decode_batch_idx and req.seqlen - 1 - req.kv.swa_evicted_seqlen > allowed:
