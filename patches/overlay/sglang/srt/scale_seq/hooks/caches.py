@@ -101,7 +101,7 @@ HOOKS.add(
     "sglang.srt.mem_cache.utils:get_hash_str",
     "token_ids, prior_hash, page_size",
     "storage.keys:hash_pages",
-    "The first request would wait for a compiler, and 0.5.17 leaves out a request's key.",
+    "The first request would wait for a compiler, and some releases omit a request's key.",
 )
 HOOKS.add(
     "after",
@@ -127,7 +127,7 @@ HOOKS.add(
 HOOKS.add(
     "around",
     f"{SCHEDULER}._prefetch_kvcache",
-    {"<0.5.20": "self, req", ">=0.5.20,<1.0.1": "self, req, storage_hit_end"},
+    {"<0.5.20": "self, req"},
     "storage.keys:fetch_under_own_key",
     "A request with a key would fetch the pages of those without one.",
 )

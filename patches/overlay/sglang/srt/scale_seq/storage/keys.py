@@ -13,19 +13,23 @@ from sglang.srt.scale_seq.compat.releases import within
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
 
+_KEYS = ("extra_key",) if within("<0.5.18") else ("extra_key", "cache_salt")
+
 
 def hash_pages(
     proceed: Callable[[], Any], tokens: Any, prior: str | None, page_size: int | None
 ) -> Any:
     """sglang's digests, which it would get from C++ that it builds during the first request.
 
-    0.5.17 also leaves out `extra_key`, which tells apart adapters, embeddings and tenants.
+    Before 0.5.20 it also leaves out the keys that tell apart adapters, embeddings and tenants.
     """
     if get_memory().hicache_storage_backend is None or page_size is None:
         return proceed()
-    digest, key = bytes.fromhex(prior or ""), getattr(tokens, "extra_key", None)
-    if within("<1.0.1") and not digest and key is not None:
-        digest = hashlib.sha256(f"extra_key {key!a}".encode()).digest()
+    digest = bytes.fromhex(prior or "")
+    if within("<0.5.20") and not digest:
+        keys = ((name, getattr(tokens, name, None)) for name in _KEYS)
+        if text := " ".join(f"{name} {key!a}" for name, key in keys if key is not None):
+            digest = hashlib.sha256(text.encode()).digest()
     ids, digests = array("I", iter(tokens)), []
     for start in range(0, len(ids), page_size):
         digest = hashlib.sha256(digest + ids[start : start + page_size].tobytes()).digest()
@@ -34,10 +38,12 @@ def hash_pages(
 
 
 def fetch_under_own_key(proceed: Callable[[], None], scheduler: Scheduler, request: Any) -> None:
-    """0.5.17 takes a fetch's key from the node that it starts at, and the root has none."""
+    """sglang takes a fetch's key from the node that it starts at, and the root has none."""
     if not scheduler.enable_hicache_storage:
         return proceed()
     root_key = scheduler.tree_cache.root_node.key
-    root_key.extra_key = request.extra_key
+    for name in _KEYS:
+        setattr(root_key, name, getattr(request, name))
     proceed()
-    root_key.extra_key = None
+    for name in _KEYS:
+        setattr(root_key, name, None)
