@@ -1,5 +1,6 @@
 """A request is retracted at every decode step, so also before its prefill's result is read."""
 
+import json
 import random
 
 from support.checkpoints import write_checkpoint
@@ -20,3 +21,12 @@ def test_every_request_keeps_its_own_log_probabilities(tmp_path):
             assert_matches(Reference(model), completions, FLOAT32)
             assert [len(c.logprobs) for c in completions] == [n - 1 + 5 for n in lengths]
         server.assert_idle()
+
+        # A stream's first part carries the prompt's scores, so it must wait for them.
+        body = {"model": "m", "prompt": ["a" * 20, "b" * 9, "c" * 13], "max_tokens": 5}
+        body |= {"echo": True, "logprobs": 0, "stream": True, "ignore_eos": True}
+        scores = [0, 0, 0]
+        for line in server.post("/v1/completions", body).text.splitlines():
+            for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
+                scores[choice["index"]] += len((choice["logprobs"] or {}).get("tokens", ()))
+        assert scores == [25, 14, 18]

@@ -53,8 +53,8 @@ HOOKS.add(
     "around",
     method(REQ, "check_match_stop_str_prefix"),
     "self",
-    "parsing.stops:may_be_trimmed",
-    "A stream would send the start of what a stop then trims.",
+    "parsing.stops:holds_back",
+    "A stream would send the start of what a stop then trims, or a part before any token.",
 )
 HOOKS.add(
     "after",

@@ -8,8 +8,10 @@ from typing import Any
 from sglang.srt.scale_seq.parsing.chunks import without_open_marker
 
 
-def may_be_trimmed(proceed: Callable[[], bool], req: Any) -> bool:
+def holds_back(proceed: Callable[[], bool], req: Any) -> bool:
     """A token may end inside a character. sglang trims at a pattern's own text, too."""
+    if not req.output_ids:  # retracted in its prefill: a first part would lack the prompt's scores
+        return True
     stops = [*req.sampling_params.stop_strs, *req.sampling_params.stop_regex_strs]
     if not stops:
         return proceed()
