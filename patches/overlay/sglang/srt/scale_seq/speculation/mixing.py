@@ -44,8 +44,10 @@ def read_result(scheduler: Scheduler) -> None:
     """Where the event loop has no such choice. It will come to the entry all the same."""
     queue = getattr(scheduler, "result_queue", None)
     if queue and queue[0][1] is not _READ and _may_mix(scheduler):
-        scheduler.process_batch_result(*queue[0])
-        queue[0] = (queue[0][0], _READ)
+        batch, result = queue[0]
+        scheduler.process_batch_result(batch, result)
+        batch.reqs = []  # 0.5.23 would drop those that it expects this result to finish
+        queue[0] = (batch, _READ)
 
 
 def skip_if_read(proceed: Callable[[], None], _: Scheduler, batch: Any, result: Any) -> None:
