@@ -3,6 +3,7 @@
 PYTHON = python3
 SGLANG =
 MODEL =
+OUT =
 PORT = 30000
 ARGS =
 BASELINE =
@@ -13,7 +14,7 @@ DEV = $(PYTHON) scripts/dev.py --sglang "$(SGLANG)"
 CPU_TESTS = pytest -n 2 --dist loadfile
 
 .DEFAULT_GOAL = help
-.PHONY: help serve test test-short test-all test-gpu test-gpu-8b soak bench lint ci rebase adopt lock
+.PHONY: help serve draft test test-short test-all test-gpu test-gpu-8b soak bench lint ci rebase adopt lock
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-12s %s\n", $$1, $$2 }' Makefile
@@ -23,6 +24,9 @@ help: ## List the targets
 
 serve: ## [MODEL=] [PORT=30000] Serve a model, by default the demo, on the GPU or else the CPU
 	@exec $(DEV) serve --model "$(MODEL)" --port "$(PORT)" -- $(ARGS)
+
+draft: ## [MODEL=] OUT=DIR Train a draft for a model, by default the demo
+	@exec $(DEV) draft --model "$(MODEL)" --out "$(OUT)" -- $(ARGS)
 
 test: ## Run the tests that need no GPU, but for the slow ones
 	@$(DEV) run cpu -- $(CPU_TESTS) -m "not slow and not gpu and not gpu_8b" $(ARGS)

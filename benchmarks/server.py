@@ -6,8 +6,8 @@ from pathlib import Path
 
 from benchmarks.client import ADMIN_KEY
 from benchmarks.specs import ServerSpec
-from devtools.launch.local import HOST, LOOPBACK, free_port
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.local import HOST, LOOPBACK, free_port
+from scale_seq.serving.process import LoggedProcess
 
 LOOPBACK_ENV = LOOPBACK | {"SGLANG_ADMIN_API_KEY": ADMIN_KEY, "PYTHONUNBUFFERED": "1"}
 

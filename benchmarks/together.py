@@ -11,7 +11,7 @@ from benchmarks.errors import UsageError
 from benchmarks.runner import Plan, run_plan
 from benchmarks.specs import ServerSpec
 from benchmarks.workloads import Prefill, ServerTraits, Workload
-from devtools.launch.local import SHARING_A_CARD, sharing_a_card
+from scale_seq.serving.local import SHARING_A_CARD, sharing_a_card
 
 _PLAIN = "plain"
 # The pool is small enough for two replicas, and other graphs would be most of a start.

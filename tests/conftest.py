@@ -3,7 +3,7 @@ import random
 
 import pytest
 
-from devtools.launch.local import CPU_ENGINE, LOOPBACK
+from scale_seq.serving.local import CPU_ENGINE, LOOPBACK
 
 # Set before anything imports sglang, for the tests that use it in-process.
 for name, value in {**LOOPBACK, "OMP_NUM_THREADS": "1"}.items():

@@ -9,7 +9,7 @@ import sys
 from devtools import project
 from devtools.envs.lock import lock_all
 from devtools.envs.venvs import command_venv, server_venv
-from devtools.launch.plan import plan_launch, prepare_demo
+from devtools.launch.plan import DEMO_MODEL, plan_launch, prepare_demo
 from devtools.project import SetupError, shown
 from devtools.steps import keep_output_in, say
 
@@ -44,6 +44,18 @@ def _serve(options: argparse.Namespace, flags: list[str]) -> None:
     os.execve(command[0], command, {**launch.variables, **venv.environment()})
 
 
+def _draft(options: argparse.Namespace, arguments: list[str]) -> None:
+    if not options.out:
+        raise SetupError("Name the draft's folder: make draft OUT=DIR.")
+    venv = server_venv(
+        project.choose_release(options.sglang), "gpu" if project.has_gpu() else "cpu"
+    )
+    if not options.model:
+        prepare_demo(venv)
+    command = ["scale-seq", "draft", options.model or str(DEMO_MODEL), options.out, *arguments]
+    os.execve(venv.bin / "scale-seq", command, venv.environment())
+
+
 def _scale_seq(_options: argparse.Namespace, arguments: list[str]) -> None:
     venv = command_venv()
     os.execve(venv.bin / "scale-seq", ["scale-seq", *arguments], venv.environment())
@@ -69,6 +81,11 @@ def _parser() -> argparse.ArgumentParser:
     launch.add_argument("--model", default="", help="default: the demo model")
     launch.add_argument("--port", required=True)
     launch.set_defaults(action=_serve)
+
+    draft = commands.add_parser("draft", help="set up a patched sglang, and train a draft")
+    draft.add_argument("--model", default="", help="default: the demo model")
+    draft.add_argument("--out", default="")
+    draft.set_defaults(action=_draft)
 
     commands.add_parser("scale-seq", help="run scale-seq").set_defaults(action=_scale_seq)
     commands.add_parser("adopt", help="adopt a release").set_defaults(action=_adopt)

@@ -7,6 +7,7 @@ from typing import Any
 import click
 
 from scale_seq import __version__
+from scale_seq.drafts.commands import COMMANDS as DRAFTS
 from scale_seq.errors import ToolError
 from scale_seq.install.commands import COMMANDS as INSTALL
 from scale_seq.models.commands import COMMANDS as MODELS
@@ -36,7 +37,7 @@ class _Commands(click.Group):
 
 @click.group(
     cls=_Commands,
-    commands=[*INSTALL, *STACK, *REBASE, *MODELS],
+    commands=[*INSTALL, *STACK, *REBASE, *MODELS, *DRAFTS],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__)

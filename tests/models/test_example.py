@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import requests
 
-from devtools.launch.local import free_port
+from scale_seq.serving.local import free_port
 from support.checkpoints import table_name
 from support.commands import ROOT, environment, read_tensors
 

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from devtools.launch.local import free_port
+from scale_seq.serving.local import free_port
 from support.checkpoints import table_name, write_checkpoint, write_files, write_tokenizer
 from support.commands import YARN, edit_config, load, read_config, read_tensors, scale_seq
 from support.parity import FLOAT32, assert_matches

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from devtools.launch.local import SHARING_A_CARD, sharing_a_card
+from scale_seq.serving.local import SHARING_A_CARD, sharing_a_card
 from support import adapters, drafts, embeds, parallel, scenarios, speculation
 from support.checkpoints import write_checkpoint
 from support.fleet import GPU_FLAGS, Setup, serving

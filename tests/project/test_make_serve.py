@@ -10,8 +10,8 @@ from importlib import metadata
 import openai
 import pytest
 
-from devtools.launch.local import free_port
 from devtools.project import ROOT
+from scale_seq.serving.local import free_port
 
 pytestmark = pytest.mark.slow
 

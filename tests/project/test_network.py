@@ -8,8 +8,8 @@ import time
 import pytest
 import requests
 
-from devtools.launch.local import HOST, free_port
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.local import HOST, free_port
+from scale_seq.serving.process import LoggedProcess
 from support.network import UNSHARE, PrivateNetwork
 
 

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.process import LoggedProcess
 
 # The last thread to end frees the memory, which takes a while, and only then closes the files.
 SERVER = """

@@ -11,8 +11,8 @@ import time
 import psutil
 import pytest
 
-from devtools.launch.local import HOST, free_port
 from devtools.project import ROOT
+from scale_seq.serving.local import HOST, free_port
 
 STOP_SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGHUP]
 WORKER = """

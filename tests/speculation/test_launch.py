@@ -65,6 +65,9 @@ def test_what_is_not_tested_is_refused(model, flags, words):
         ("STANDALONE", {"architectures": ["Qwen2ForCausalLM"]}, "takes a Qwen3ForCausalLM"),
         ("EAGLE3", {"hidden_size": 64}, "has hidden_size 64, and this model needs 128"),
         ("EAGLE3", {"num_hidden_layers": 2}, "has num_hidden_layers 2"),
+        ("EAGLE3", {"speculators": {"embed_requires_grad": True}}, "has embed_requires_grad True"),
+        ("EAGLE3", {"speculators": {"speculators_model_type": "dflash"}}, "is dflash, and EAGLE3"),
+        ("EAGLE3", {"speculators": {"transformer_layer_config": {"head_dim": "x"}}}, "cannot be"),
         ("EAGLE3", {"draft_vocab_size": 50}, "has lm_head.weight of shape [60, 128]"),
         (
             "EAGLE3",
@@ -138,22 +141,3 @@ def test_ngram_finds_what_a_plain_search_does():
     found = continuation(torch.tensor(rows).int(), torch.tensor(newest), 5).tolist()
     texts = [row[: last + 1] for row, last in zip(rows, newest, strict=True)]
     assert found == [drafts.ngram_proposal(text, 5) for text in texts]
-
-
-@pytest.mark.parametrize("costs", [(0.0, 0.0), (0.08, 2.0), (0.25, 2.0)])
-@pytest.mark.parametrize("num_requests", [1, 8, 32])
-def test_speculation_stands_aside_and_comes_back(costs, num_requests):
-    from sglang.srt.scale_seq.speculation.pacing import Pacing
-
-    pacing = Pacing(8, 4, *costs)
-
-    def share_speculating(num_accepted):
-        choices = []
-        for _ in range(3000):
-            choices.append(pacing.speculates(num_requests))
-            pacing.earn([num_accepted * choices[-1]] * num_requests)
-        return sum(choices[1000:]) / 2000
-
-    assert 0 < share_speculating(0) * pacing._extra_time(num_requests) < 0.035
-    assert share_speculating(3) == 1
-    assert share_speculating(0) * pacing._extra_time(num_requests) < 0.035

@@ -8,7 +8,7 @@ import time
 
 import requests
 
-from devtools.launch.local import HOST, free_port, meeting_in
+from scale_seq.serving.local import HOST, free_port, meeting_in
 from support.server import START_SECONDS, Server
 
 OVER_LOOPBACK = {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}

@@ -42,6 +42,19 @@ class Reference:
         return states.view(embeddings.shape)[:, -1]
 
     @torch.no_grad()
+    def tapped(self, ids, layers):
+        """The last rows as they enter these layers, or the final norm: [tokens, layers, hidden]."""
+        body, seen = self.model.model, []
+        hooks = [
+            module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0]))
+            for module in (*body.layers, body.norm)
+        ]
+        self.states(ids)
+        for hook in hooks:
+            hook.remove()
+        return torch.stack([seen[index][self.streams - 1 :: self.streams] for index in layers], 1)
+
+    @torch.no_grad()
     def distributions(self, ids):
         """Row p holds the log-probabilities of the token after position p."""
         return self.model.lm_head(self.states(ids)).log_softmax(-1)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import requests
 
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.process import LoggedProcess
 from support.server import HOST, Server, free_port
 
 PAGE = Path(__file__).parents[2] / "docs/deployment.md"

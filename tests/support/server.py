@@ -13,8 +13,8 @@ from pathlib import Path
 
 import requests
 
-from devtools.launch.local import CPU_ENGINE, HOST, LOOPBACK, free_port, meeting_in
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.local import CPU_ENGINE, HOST, LOOPBACK, free_port, meeting_in
+from scale_seq.serving.process import LoggedProcess
 from support.warm_start import WarmProcess
 
 START_SECONDS = 420

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 from unittest import mock
 
-from devtools.launch.process import LoggedProcess
+from scale_seq.serving.process import LoggedProcess
 
 
 class WarmProcess(LoggedProcess):

@@ -1,1 +1,1 @@
-"""Starting sglang's server: for `make serve`, the tests and the benchmarks alike."""
+"""`make serve`."""

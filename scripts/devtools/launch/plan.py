@@ -11,15 +11,15 @@ from pathlib import Path
 
 from devtools import project
 from devtools.envs.venvs import Venv
-from devtools.launch.local import CPU_ENGINE, HOST, LOOPBACK, meeting_in
 from devtools.project import LOGS, MODELS, SetupError
 from devtools.steps import run, say
+from scale_seq.serving.local import CPU_ENGINE, HOST, LOOPBACK, meeting_in
 
 DEMO_MODEL = MODELS / "demo"
 
 _CPU_FLAGS = "--device cpu --attention-backend torch_native --dtype float32 --max-total-tokens 4096"
 _DEMO_NOTICE = (
-    "No MODEL was given, so this serves the demo: SmolLM2-135M-Instruct converted to Hidden "
+    "No MODEL was given, so this uses the demo: SmolLM2-135M-Instruct converted to Hidden "
     "Decoding. It shows the plumbing, not the method's gain in quality."
 )
 

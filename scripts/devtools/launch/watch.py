@@ -18,11 +18,11 @@ from contextlib import closing
 from pathlib import Path
 from types import FrameType
 
-from devtools.launch.local import HOST
 from devtools.launch.plan import DEMO_MODEL, read_flags
-from devtools.launch.process import LoggedProcess
 from devtools.project import shown
 from devtools.steps import last_lines, say
+from scale_seq.serving.local import HOST
+from scale_seq.serving.process import LoggedProcess
 
 # What sglang logs, and what we say of it.
 _STAGES = {

@@ -30,14 +30,18 @@ def is_plain_qwen3(fields: dict[str, Any]) -> bool:
     return names == (["Qwen3ForCausalLM"], "qwen3") and not fields.get("scale_seq_times")
 
 
-def read_config(folder: Path, file_name: str = checkpoint.CONFIG_FILE) -> checkpoint.Config:
-    fields = checkpoint.read_config_file(folder / file_name)
+def refuse_plain_qwen3(fields: dict[str, Any]) -> None:
     if is_plain_qwen3(fields):
         raise checkpoint.BadCheckpoint(
             "this is a plain Qwen3, which stock sglang serves; to make a Hidden Decoding model of "
             "it, run `scale-seq expand FOLDER NEW --streams 2`. If it already has extra tables, "
             f"give config.json the architecture {checkpoint.ARCHITECTURE} and scale_seq_times"
         )
+
+
+def read_config(folder: Path, file_name: str = checkpoint.CONFIG_FILE) -> checkpoint.Config:
+    fields = checkpoint.read_config_file(folder / file_name)
+    refuse_plain_qwen3(fields)
     config = checkpoint.check_config(fields)
     checkpoint.check_side_files(folder)
     return config

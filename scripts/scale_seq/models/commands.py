@@ -4,16 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-import signal
-import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import click
 
 from scale_seq.errors import ToolError
+from scale_seq.running import needs_extra, unwind_when_terminated
 from scale_seq.stack.options import PATH, patches_option
 from scale_seq.stack.series import Stack
 
@@ -94,10 +91,10 @@ def demo_model_command(folder: Path, streams: int) -> None:
 
     It shows the plumbing, not the method's gain in quality.
     """
-    with _needs_extra("demo", "The demo model"):
+    with needs_extra("demo", "The demo model"):
         from scale_seq.models.demo import build_demo_model
 
-    with _unwind_when_terminated():
+    with unwind_when_terminated():
         build_demo_model(folder, streams)
 
 
@@ -118,10 +115,10 @@ def expand_command(source: str, folder: Path, streams: int, position_scale: floa
     SOURCE is a folder or a Hub name, and DEST a new folder. The new tables are copies and positions
     are scaled to match, so the model still talks. It gains from its streams only by training.
     """
-    with _needs_extra("models", "`expand`"):
+    with needs_extra("models", "`expand`"):
         from scale_seq.models.expand import expand
 
-    with _unwind_when_terminated():
+    with unwind_when_terminated():
         expand(source, folder, streams, position_scale)
     click.echo(f"{folder} holds the model, with {streams} streams.")
 
@@ -156,7 +153,7 @@ def verify_command(
     on a match, 1 on a mismatch, and 2 if it could not run.
     """
     try:
-        with _needs_extra("models", "`verify`"):
+        with needs_extra("models", "`verify`"):
             from scale_seq.models.verify.compare import compare
             from scale_seq.models.verify.server import Server
 
@@ -168,27 +165,6 @@ def verify_command(
         raise ToolError(message) from None
     click.echo(json.dumps(report.as_json(), indent=2) if as_json else report)
     raise SystemExit(int(not report.matches))
-
-
-@contextmanager
-def _needs_extra(extra: str, subject: str) -> Iterator[None]:
-    try:
-        yield
-    except ImportError as error:
-        raise ToolError(
-            f"{subject} needs {error.name}. Install this package with its `{extra}` extra: "
-            f'`pip install ".[{extra}]"` in a clone, or with its wheel\'s path for the dot.'
-        ) from None
-
-
-@contextmanager
-def _unwind_when_terminated() -> Iterator[None]:
-    """As after Ctrl-C, so that an unfinished folder is removed."""
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGTERM, before)
 
 
 COMMANDS = [doctor_command, demo_model_command, expand_command, verify_command]

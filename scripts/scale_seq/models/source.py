@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from safetensors import safe_open
 
 from scale_seq.errors import ToolError
-from scale_seq.models.checks import NUMPY, is_plain_qwen3, reporting
+from scale_seq.models.checks import NUMPY, is_plain_qwen3, refuse_plain_qwen3, reporting
 from scale_seq.models.download import fetch, fetch_weights
 from scale_seq.models.rules import checkpoint
 
@@ -41,7 +41,10 @@ class Source:
 
 @reporting()
 def open_source(
-    model: str, other_files: Iterable[str] = (), adapt: Callable[[Fields], Fields] = dict
+    model: str,
+    other_files: Iterable[str] = (),
+    adapt: Callable[[Fields], Fields] = dict,
+    takes_plain: bool = True,
 ) -> Source:
     """`model` is a folder or a Hub name. `adapt` may change the config's fields, or refuse them.
 
@@ -63,15 +66,15 @@ def open_source(
             ) from None
     with checkpoint.naming(model):
         if on_hub:
-            checkpoint.check_config(adapt(_read_fields(folder)))
+            checkpoint.check_config(adapt(_read_fields(folder, takes_plain)))
             folder = fetch_weights(model, other_files)
-        fields = adapt(_read_fields(folder))
+        fields = adapt(_read_fields(folder, takes_plain))
         config = checkpoint.check_config(fields)
     files = checkpoint.check_weights(folder, config, NUMPY)
     return Source(folder, fields, config, _list_tensors(files))
 
 
-def _read_fields(folder: Path) -> Fields:
+def _read_fields(folder: Path, takes_plain: bool) -> Fields:
     if folder.is_file():
         raise ToolError(f"{folder} is a file. Name the folder that holds the checkpoint.")
     if (folder / "adapter_config.json").exists() and not (folder / checkpoint.CONFIG_FILE).exists():
@@ -85,6 +88,8 @@ def _read_fields(folder: Path) -> Fields:
             f"{folder} holds a model of type {config.get('model_type')!r}. Name a dense Qwen3 "
             "(qwen3) or a Hidden Decoding checkpoint (qwen3_scale_seq)."
         )
+    if not takes_plain:
+        refuse_plain_qwen3(config)
     if is_plain_qwen3(config):
         return {**config, "architectures": [checkpoint.ARCHITECTURE], "scale_seq_times": 0}
     return config

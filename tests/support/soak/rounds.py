@@ -15,8 +15,8 @@ from pathlib import Path
 
 import torch
 
-from devtools.launch.local import SHARING_A_CARD, sharing_a_card
 from scale_seq.models.rules import features
+from scale_seq.serving.local import SHARING_A_CARD, sharing_a_card
 from support import drafts, parallel, quantised, stored_pages
 from support.checkpoints import write_checkpoint
 from support.server import Server

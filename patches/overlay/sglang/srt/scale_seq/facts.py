@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.rules.cards import Card
 from sglang.srt.scale_seq.rules.features import Launch
 from sglang.srt.utils import is_cpu
@@ -21,6 +22,7 @@ def launch_of(args: ServerArgs, model_config: ModelConfig) -> Launch:
         on_gpu=args.device != "cpu" if args.device else not is_cpu(),
         is_quantised=bool(model_config.hf_config.stored_quantization),
         has_window=model_config.row_window is not None,
+        saves_states=bool(switches.states_folder()),
     )
 
 

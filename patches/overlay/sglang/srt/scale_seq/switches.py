@@ -6,6 +6,7 @@ from sglang.srt.scale_seq.errors import Refused
 
 ALLOW_FLAGS = "SGLANG_SCALE_SEQ_ALLOW_FLAGS"
 EXTRA_TABLES = "SGLANG_SCALE_SEQ_EXTRA_TABLES"
+STATES = "SGLANG_SCALE_SEQ_STATES"
 
 
 def _choice(name: str, default: str, *others: str) -> str:
@@ -43,6 +44,11 @@ def always_speculates() -> bool:
 def interleaves() -> bool:
     """Whether prompts are prefilled in short chunks, between streamed replies' decode steps."""
     return _choice("SGLANG_SCALE_SEQ_TURNS", "on", "off") == "on"
+
+
+def states_folder() -> str:
+    """Where requests may have their states saved. Empty if they may not."""
+    return os.environ.get(STATES, "")
 
 
 def body_limit_factor() -> int:

@@ -25,6 +25,11 @@ def prefix_tokens(req: Any) -> int:
     return len(req.prefix_indices) if within("<0.5.22") else int(req.prefix_len)
 
 
+def table_row(req: Any) -> int:
+    """A running request's, in the table of slots."""
+    return int((req if within("<0.5.19") else req.kv).req_pool_idx)
+
+
 def aborted() -> Any:
     """The finish reason of a request that its client gave up."""
     module = "schedule_batch" if within("<1.0.1") else "req_types"

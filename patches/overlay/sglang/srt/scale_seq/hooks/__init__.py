@@ -15,6 +15,7 @@ from . import (
     scheduler,
     sessions,
     speculation,
+    states,
     weights,
 )
 
@@ -27,6 +28,7 @@ HOOKS = (
     *weights.HOOKS,
     *sessions.HOOKS,
     *speculation.HOOKS,
+    *states.HOOKS,
     *lora.HOOKS,
     *caches.HOOKS,
     *replicas.HOOKS,

@@ -54,6 +54,8 @@ TOKENIZER = f"{MANAGERS}.tokenizer_manager:TokenizerManager"
 CONTROL = f"{MANAGERS}.tokenizer_control_mixin:TokenizerControlMixin"
 SCHEDULER = f"{MANAGERS}.scheduler:Scheduler"
 RUNNER = f"{EXECUTOR}.model_runner:ModelRunner"
+RESULTS = f"{COMPONENTS}.batch_result_processor:SchedulerBatchResultProcessor"
+POOL_PRICING = f"{EXECUTOR}.pool_configurator:DefaultPoolConfigurator.__init__"
 WORKER = f"{MANAGERS}.tp_worker:BaseTpWorker"
 REQ = {"<1.0.1": f"{MANAGERS}.schedule_batch:Req", ">=1.0.1": f"{MANAGERS}.req:Req"}
 

@@ -1,12 +1,11 @@
 """The hooks of admission, interleaving and a step's results."""
 
-from .row import COMPONENTS, MANAGERS, REQ, SCHEDULER, Table, method
+from .row import COMPONENTS, MANAGERS, REQ, RESULTS, SCHEDULER, Table, method
 
 _ADDER = {
     "<1.0.1": f"{MANAGERS}.schedule_policy:PrefillAdder",
     ">=1.0.1": f"{COMPONENTS}.prefill_admission:PrefillAdder",
 }
-_RESULTS = f"{COMPONENTS}.batch_result_processor:SchedulerBatchResultProcessor"
 _FORWARD = (
     "self, batch, forward_batch, pp_proxy_tensors, is_verify, skip_attn_backend_init, *, "
     "capture_hidden_mode"
@@ -22,7 +21,7 @@ HOOKS.add(
 )
 HOOKS.add(
     "around",
-    f"{_RESULTS}._append_prefill_hidden_states",
+    f"{RESULTS}._append_prefill_hidden_states",
     "self, *, req, logits_output, hidden_state_offset, capture_hidden_mode, "
     "extend_input_len, store",
     "scheduler.hidden_states:keep_each_once",
@@ -47,7 +46,7 @@ HOOKS.add(
 )
 HOOKS.add(
     "around",
-    f"{_RESULTS}._apply_prefill_grammar",
+    f"{RESULTS}._apply_prefill_grammar",
     {
         "<1.0.1": "self, *, req, next_token_id, already_advanced",
         ">=1.0.1": "self, *, req, next_token_id, advance",
@@ -57,7 +56,7 @@ HOOKS.add(
 )
 HOOKS.add(
     "around",
-    f"{_RESULTS}._accept_grammar_tokens",
+    f"{RESULTS}._accept_grammar_tokens",
     "self, req, tokens",
     "scheduler.grammar_exhausted:fail_request",
     "As above, while decoding.",

@@ -1,6 +1,6 @@
 """The hooks of speculation."""
 
-from .row import EXECUTOR, MANAGERS, REQ, RUNNER, SCHEDULER, TOKENIZER, Table, method
+from .row import EXECUTOR, MANAGERS, POOL_PRICING, REQ, RUNNER, SCHEDULER, TOKENIZER, Table, method
 
 HOOKS = Table()
 HOOKS.add(
@@ -40,7 +40,7 @@ HOOKS.add(
 )
 HOOKS.add(
     "after",
-    f"{EXECUTOR}.pool_configurator:DefaultPoolConfigurator.__init__",
+    POOL_PRICING,
     "self, kvc",
     "speculation.scheduling:price_draft",
     "A draft model keeps one row of its own KV for each slot.",
@@ -142,4 +142,16 @@ HOOKS.add(
     {">=0.5.18,<1.0.1": ""},
     "speculation.scheduling:widen_rows",
     "With pages of one token, a request at the context's end would write into the next one's row.",
+)
+_ALIAS = "speculative_algorithm, speculative_draft_model_path, trust_remote_code, kwargs"
+HOOKS.add(
+    "around",
+    "sglang.srt.arg_groups.speculative_hook:_resolve_speculative_algorithm_alias",
+    {
+        "<1.0.1": _ALIAS,
+        ">=1.0.1": f"{_ALIAS}, target_model_path, target_revision, model_config_parser, "
+        "speculative_draft_model_revision",
+    },
+    "speculation.validation:leave_draft_unread",
+    "sglang cannot read the config of a draft from `speculators`.",
 )

@@ -13,6 +13,7 @@ from sglang.srt.scale_seq.lora import flags as lora
 from sglang.srt.scale_seq.model import files
 from sglang.srt.scale_seq.rules import checkpoint, features
 from sglang.srt.scale_seq.speculation import flags as speculation
+from sglang.srt.scale_seq.states import settings as states
 from sglang.srt.scale_seq.switches import is_true
 
 if TYPE_CHECKING:
@@ -59,6 +60,7 @@ def _refusals(args: ServerArgs, given: list[str], model_config: ModelConfig) -> 
     yield from refusals.of_flags(args, model_config)
     yield from speculation.refusals(args, given)
     yield from refusals.caught(speculation.check_draft, args, model_config)
+    yield from refusals.caught(states.check_before_start, model_config)
     yield from refusals.caught(files.check_before_start, args, model_config)
     if features.LORA.is_on(launch_of(args, model_config)):
         yield from refusals.caught(lora.check_before_start, args, model_config)

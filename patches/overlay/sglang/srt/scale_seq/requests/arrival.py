@@ -9,6 +9,7 @@ from sglang.srt.scale_seq.lora import requests as lora
 from sglang.srt.scale_seq.parsing.chunks import announced
 from sglang.srt.scale_seq.requests import body, fields, large, limits, sessions, tenants
 from sglang.srt.scale_seq.requests.pacing import LONG_TEXT
+from sglang.srt.scale_seq.states import settings as states
 from sglang.srt.scale_seq.values import listed
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ def receive(
     fields.check_fields(manager, request, route)
     num_prompts, num_samples = fields.check_batch(manager, request)
     sessions.check_turn(manager, request, num_prompts * num_samples)
+    states.check_request(request)
     tenants.settle_keys(manager, request, sent, num_prompts)
     lora.settle_names(manager, request, sent, route)
 

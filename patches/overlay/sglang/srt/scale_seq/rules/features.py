@@ -16,6 +16,7 @@ class Launch:
     on_gpu: bool
     is_quantised: bool = False  # the checkpoint
     has_window: bool = False
+    saves_states: bool = False
 
     def flag(self, name: str, default: Any = None) -> Any:
         return getattr(self.flags, name, default)
@@ -148,6 +149,15 @@ SPECULATION = _flag(
         "the draft needs the whole model and the prompt's states": (PIPELINE, DISAGGREGATION),
     },
 )
+SAVED_STATES = Feature(
+    "saving states",
+    "SGLANG_SCALE_SEQ_STATES",
+    lambda launch: launch.saves_states,
+    excludes={
+        "they would be in another process, or lost": (PIPELINE, DISAGGREGATION, HOST_CACHE),
+        "a request that embeds has no step in which to save them": (EMBEDDING,),
+    },
+)
 # Its rules also hold for the routes that release memory, check weights or use a checkpoint engine.
 MEMORY_SAVER = _flag(
     "the memory saver",
@@ -173,7 +183,9 @@ WINDOW_POOL = Feature(
     "a pool for the window's KV",
     "freeing the KV that has left the window",
     lambda launch: launch.has_window and not launch.flag("disable_hybrid_swa_memory"),
-    excludes={"they know only one pool": (SPECULATION, HOST_CACHE, DISAGGREGATION, PIPELINE)},
+    excludes={
+        "they know only one pool": (SPECULATION, SAVED_STATES, HOST_CACHE, DISAGGREGATION, PIPELINE)
+    },
     gives_way=True,
 )
 

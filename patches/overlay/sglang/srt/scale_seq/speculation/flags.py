@@ -70,7 +70,7 @@ def refusals(args: ServerArgs, given: Iterable[str]) -> Iterator[str]:
 
 def check_draft(args: ServerArgs, target: ModelConfig) -> None:
     if (args.speculative_algorithm or "").upper() in ("STANDALONE", "EAGLE3"):
-        DraftFiles(args, target.hf_config).check(args.tp_size, args.device)
+        DraftFiles.of(args, target.hf_config).check(args.tp_size, args.device)
 
 
 def settings(args: ServerArgs) -> dict[str, Any]:

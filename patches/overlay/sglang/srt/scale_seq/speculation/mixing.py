@@ -46,7 +46,7 @@ def read_result(scheduler: Scheduler) -> None:
     if queue and queue[0][1] is not _READ and _may_mix(scheduler):
         batch, result = queue[0]
         scheduler.process_batch_result(batch, result)
-        batch.reqs = []  # 0.5.23 would drop those that it expects this result to finish
+        batch.reqs = []  # from 0.5.22, sglang drops those that it expects this result to finish
         queue[0] = (batch, _READ)
 
 

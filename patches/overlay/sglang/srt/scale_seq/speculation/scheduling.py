@@ -52,7 +52,7 @@ def create_worker(proceed: Callable[[], None], scheduler: Scheduler) -> None:
 def price_draft(pricing: Any, pool: Any) -> None:
     if _speculates(pool) and pool.server_args.speculative_draft_model_path:
         args, target = compat_args.view(pool.server_args), pool.model_config
-        values = DraftFiles(args, target.hf_config).slot_values(args.tp_size)
+        values = DraftFiles.of(args, target.hf_config).slot_values(args.tp_size)
         pricing._cell_size += values * target.dtype.itemsize
 
 

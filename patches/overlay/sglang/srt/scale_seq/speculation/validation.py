@@ -40,3 +40,9 @@ def check_as_ours(proceed: Callable[[], None], server_args: ServerArgs) -> None:
 def allow_adapters(proceed: Callable[[], None], server_args: ServerArgs) -> None:
     if not _is_ours(server_args):
         proceed()
+
+
+def leave_draft_unread(proceed: Callable[..., Any], algorithm: str | None) -> Any:
+    """sglang reads it to tell other algorithms' drafts apart."""
+    is_eagle3 = (algorithm or "").upper() == "EAGLE3"
+    return proceed(speculative_draft_model_path=None) if is_eagle3 else proceed()

@@ -15,13 +15,14 @@ from sglang.srt.runtime_context import get_exec
 from sglang.srt.scale_seq import switches
 from sglang.srt.scale_seq.speculation import sampling
 from sglang.srt.scale_seq.speculation.drafts.base import Draft
-from sglang.srt.scale_seq.speculation.drafts.eagle3 import Eagle3Draft
+from sglang.srt.scale_seq.speculation.drafts.eagle3.draft import Eagle3Draft
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 from sglang.srt.scale_seq.speculation.drafts.ngram import NgramDraft
 from sglang.srt.scale_seq.speculation.drafts.standalone import StandaloneDraft
-from sglang.srt.scale_seq.speculation.pacing import Pacing
+from sglang.srt.scale_seq.speculation.pacing import Pacing, chain_widths
 from sglang.srt.scale_seq.speculation.sequences import Sequences
 from sglang.srt.scale_seq.speculation.step import Step
+from sglang.srt.scale_seq.speculation.step_time import StepTime
 from sglang.srt.speculative.base_spec_worker import BaseSpecWorker
 from sglang.srt.speculative.spec_info import SpecInput, SpecInputType
 
@@ -68,7 +69,7 @@ class ChainWorker(BaseSpecWorker):
         self.draft = _load_draft(args, runner)
         self.num_streams = runner.model_config.rows_per_token
         costs = (self.draft.token_cost, self.draft.catch_up_cost)
-        self.pacing = Pacing(self.num_streams, self.chain_tokens, *costs)
+        self.pacing = Pacing(StepTime.of(runner), self.chain_tokens, *costs)
         self.has_host_cache = args.enable_hierarchical_cache
         self.always = switches.always_speculates()
 
@@ -80,13 +81,15 @@ class ChainWorker(BaseSpecWorker):
 
     def init_attention_backends(self) -> None:
         runner, most = self.model_runner, len(self.sequences.tokens) - 1
-        chains = max(min(_MAX_ROWS // self.num_streams, _MAX_TOKENS) // self.chain_tokens, 1)
-        self.plain = Step(runner, self.draft, 1, most)
-        self.chained = Step(runner, self.draft, self.chain_tokens, min(chains, most))
+        tokens = min(_MAX_ROWS // self.num_streams, _MAX_TOKENS)
+        widths = [self.chain_tokens] if self.always else chain_widths(self.chain_tokens)
+        self.steps = {1: Step(runner, self.draft, 1, most)}
+        for width in widths:
+            self.steps[width] = Step(runner, self.draft, width, min(max(tokens // width, 1), most))
         logger.info(
             "Hidden Decoding: speculating with chains of %d tokens, for up to %d requests at once.",
             self.chain_tokens,
-            self.chained.max_requests,
+            self.steps[self.chain_tokens].max_requests,
         )
 
     def init_cuda_graphs(self) -> None:
@@ -95,7 +98,7 @@ class ChainWorker(BaseSpecWorker):
             return
         sizes, _ = get_batch_sizes_to_capture(runner)
         memory = torch.cuda.graph_pool_handle()
-        for step in (self.plain, self.chained):
+        for step in self.steps.values():
             step.capture(sorted({min(size, step.max_requests) for size in sizes}), memory)
 
     @torch.no_grad()
@@ -156,13 +159,11 @@ class ChainWorker(BaseSpecWorker):
     def _decode(self, batch: ScheduleBatch) -> GenerationBatchResult:
         rows, lengths = batch.req_pool_indices, batch.seq_lens
         count = len(rows)
-        if self._speculates(count):
-            step = self.chained
+        step = self.steps[self._choose_width(batch)]
+        if step.width > 1:
             self.draft.catch_up(rows, lengths)
-            scored = step.score(batch)
-        else:
-            step = self.plain
-            scored = step.score(batch)
+        scored = step.score(batch)
+        if step.width == 1:
             self.draft.skip(scored.slots.flatten())
         drawn = sampling.draw(self.model_runner, batch, self.sequences, scored)
         self.sequences.write(rows, lengths + 1, drawn.tokens)
@@ -175,15 +176,19 @@ class ChainWorker(BaseSpecWorker):
             can_run_cuda_graph=step.has_graph(count),
         )
 
-    def _speculates(self, num_requests: int) -> bool:
-        fits = num_requests <= self.chained.max_requests
-        return fits and (self.always or self.pacing.speculates(num_requests))
+    def _choose_width(self, batch: ScheduleBatch) -> int:
+        count = len(batch.reqs)
+        widths = [w for w, step in self.steps.items() if w > 1 and count <= step.max_requests]
+        if self.always:
+            return max(widths, default=1)
+        kv_tokens = sum(req.seqlen for req in batch.reqs) if widths else 0
+        return self.pacing.choose(widths, count, kv_tokens)
 
 
 def _load_draft(args: ServerArgs, runner: ModelRunner) -> Draft:
     if not args.speculative_draft_model_path:
         return NgramDraft()
-    files = DraftFiles(args, runner.model_config.hf_config)
-    if files.is_eagle:
+    files = DraftFiles.of(args, runner.model_config.hf_config)
+    if files.eagle:
         return Eagle3Draft(files, runner, args.speculative_num_draft_tokens)
     return StandaloneDraft(files, runner)

@@ -28,7 +28,8 @@ _CATCH_UP_TOKENS = 4096  # in one pass
 class ModelDraft(Draft):
     catch_up_cost = 2.0
     lead: int  # the pass at a position reads the token this far ahead
-    window: int  # the last positions, which a step may have left with wrong KV or none
+    redone: int  # the last positions, which a step may have left with wrong KV or none
+    window: int | None = None  # the last keys that a query sees
 
     def __init__(self, files: DraftFiles, runner: ModelRunner) -> None:
         self.files, self.runner = files, runner
@@ -64,13 +65,13 @@ class ModelDraft(Draft):
         sequences, pages, column = self.sequences, self._pages(rows), rows[:, None]
         starts = torch.arange(len(rows) + 1, dtype=torch.int32, device=rows.device)
         ends = lengths + 1 - self.lead
-        positions = sequences.span(ends - self.window, self.window)
+        positions = sequences.span(ends - self.redone, self.redone)
         exists, positions = positions >= 0, positions.clamp(min=0)
         slots = sequences.slots[column, positions].long() * exists  # slot 0 is padding's
         tokens = sequences.tokens[column, positions + self.lead].long()
-        self._plan(pages, ends, starts * self.window, self.window)
+        self._plan(pages, ends, starts * self.redone, self.redone)
         states = self.run(tokens.flatten(), positions.flatten(), slots.flatten(), None)
-        states = states[self.window - 1 :: self.window].contiguous()
+        states = states[self.redone - 1 :: self.redone].contiguous()
         proposed = [self.choose(states)]
         for _ in range(count - 1):
             self._plan(pages, ends + 1, starts, 1)
@@ -93,7 +94,7 @@ class ModelDraft(Draft):
         slots = self.sequences.slots[rows, : max(ends)].long()
         held = self.has_kv[slots].int().cumprod(-1).sum(-1).tolist()
         spans = [
-            (row, range(max(first - self.window, 0), end))
+            (row, range(max(first - self.redone, 0), end))
             for row, first, end in zip(rows.tolist(), held, ends, strict=True)
             if first < end
         ]
@@ -127,4 +128,6 @@ class ModelDraft(Draft):
     def _plan(
         self, pages: torch.Tensor, ends: torch.Tensor, starts: torch.Tensor, widest: int
     ) -> None:
-        self.backend.attend = self.backend.plan(RowBatch(pages, ends.int(), starts, widest))
+        self.backend.attend = self.backend.plan(
+            RowBatch(pages, ends.int(), starts, widest, self.window)
+        )

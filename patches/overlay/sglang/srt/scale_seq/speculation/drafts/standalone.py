@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class StandaloneDraft(ModelDraft):
     token_cost = 0.25
     lead = 0
-    window = 2  # the newest token, and a chain's last, which the draft never read
+    redone = 2  # the newest token, and a chain's last, which the draft never read
 
     def __init__(self, files: DraftFiles, runner: ModelRunner) -> None:
         super().__init__(files, runner)

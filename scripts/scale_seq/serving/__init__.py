@@ -1,0 +1,1 @@
+"""Starting sglang's server, for `draft`, `make serve`, the tests and the benchmarks."""

@@ -1,0 +1,156 @@
+"""`scale-seq draft`, from the command to a server that uses its draft."""
+
+import json
+import shlex
+import shutil
+import signal
+import sys
+from collections import namedtuple
+
+import numpy as np
+import pytest
+import torch
+
+from scale_seq.serving.local import free_port
+from support import drafting, drafts, speculation
+from support.checkpoints import VOCAB_SIZE, write_checkpoint
+from support.commands import contents, read_config, read_tensors, scale_seq, write_qwen3
+from support.parity import FLOAT32
+from support.server import Server
+
+BRIEFLY = ("--minutes", 0.9, "--device", "cpu")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return drafting.write_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def trained(model, tmp_path_factory):
+    out = tmp_path_factory.mktemp("trained") / "my draft"
+    return out, *drafting.train_on(20_000, model, out, *BRIEFLY)
+
+
+def served(model, draft, out, tmp_path):
+    link = tmp_path / f"draft-{len(list(tmp_path.iterdir()))}"
+    link.symlink_to(draft)
+    with Server(
+        model, tmp_path, drafting.flags(link) + " --max-running-requests 32", env=speculation.ALWAYS
+    ) as server:
+        return drafting.tokens_a_step(server, out, FLOAT32)
+
+
+def write_untrained(model, folder):
+    from scale_seq.drafts import start
+    from scale_seq.drafts.target import Target
+    from scale_seq.drafts.work import Work
+    from scale_seq.models.source import open_source
+
+    layout = start.new_layout(target := Target(open_source(str(model))))
+    tensors = start.new_tensors(layout, target, np.zeros(VOCAB_SIZE, np.int64))
+    Work(folder).publish(layout.fields, layout.to_stored(tensors))
+    return folder
+
+
+def test_a_trained_draft_beats_an_untrained_one(model, trained, tmp_path):
+    out, printed, output = trained
+    assert sorted(file.name for file in out.iterdir()) == ["config.json", "model.safetensors"]
+    assert shlex.split(output.splitlines()[-1])[-3:] == [str(out), "--device", "cpu"]
+    untrained = served(model, write_untrained(model, tmp_path / "untrained"), out, tmp_path)
+    assert untrained < 1.05 and printed > 1.15
+    assert served(model, out, out, tmp_path) == pytest.approx(printed, abs=0.03)
+
+
+@pytest.mark.slow
+def test_a_stopped_run_loses_nothing_and_writes_no_draft(model, tmp_path):
+    out, work = tmp_path / "out", tmp_path / "out.work"
+
+    def stop_while(phase, number, minutes):
+        process = drafting.start(model, out, "--minutes", minutes, "--device", "cpu")
+        assert any(phase in line for line in process.stdout)
+        if phase == "Generating":
+            while len(list((work / "states").iterdir())) < 60:
+                assert process.poll() is None
+            assert "Another run is using" in scale_seq("draft", model, out, code=2).output
+        process.send_signal(number)
+        assert "The same command goes on" in process.communicate()[0]
+        assert process.returncode == 128 + number and not out.exists()
+        return drafting.record(out)
+
+    first = stop_while("Generating", signal.SIGINT, 30)
+    files = contents(work / "states")
+    assert first["generated_tokens"] > 1000
+    second = stop_while("Training", signal.SIGTERM, 0.5)
+    steps = torch.load(work / "checkpoint.pt")["steps"]
+    assert steps > 0 and second["trained_tokens"] > 0
+    drafting.train(model, out, "--minutes", 0.3, "--device", "cpu")
+    assert torch.load(work / "checkpoint.pt")["steps"] > steps
+    assert contents(work / "states").items() >= files.items()
+
+
+@pytest.mark.slow
+def test_a_finished_run_trains_further_within_its_disk(model, trained, tmp_path):
+    out = shutil.copytree(trained[0].parent, tmp_path / "copy") / trained[0].name
+    states, before = out.with_name(f"{out.name}.work") / "states", read_tensors(out)
+    old = set(states.iterdir())
+    assert drafting.train(model, out, *BRIEFLY, "--disk", 0.04)[0] > 1.15
+    assert drafting.record(out)["trained_tokens"] > drafting.record(trained[0])["trained_tokens"]
+    assert not read_tensors(out)["fc.weight"].equal(before["fc.weight"])
+    assert set(states.iterdir()) - old and sum(f.stat().st_size for f in states.iterdir()) < 4.1e7
+
+
+@pytest.mark.slow
+def test_two_ranks_train_a_given_draft_on_a_users_prompts(tmp_path):
+    model = drafts.write_target(
+        tmp_path / "model", 2, num_hidden_layers=3, max_position_embeddings=96
+    )
+    given = drafts.write_eagle3(tmp_path / "given", **drafts.VARIANTS["speculators"])
+    rows = (json.dumps({"prompt": f"Question {number}?"}) for number in range(200))
+    (data := tmp_path / "data.jsonl").write_text("\n".join(rows))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "scale_seq"]
+    out = tmp_path / "out"
+    arguments = ("--minutes", 1.3, "--device", "cpu", "--data", data, "--init", given)
+    _, output = drafting.train(model, out, *arguments, launcher=torchrun)
+    assert output.count("tokens a step") == 1 and len(list(tmp_path.glob("out.work/*.log"))) == 2
+    assert read_config(out) == read_config(given)
+    assert read_tensors(out)["d2t"].equal(read_tensors(given)["d2t"])
+    assert served(model, out, out, tmp_path) > served(model, given, out, tmp_path)
+
+
+def test_what_cannot_work_is_refused_before_anything_is_written(model, tmp_path, monkeypatch):
+    (bad := tmp_path / "bad.jsonl").write_text('{"prompt": "a"}\n{"question": "b"}\n')
+    narrow = drafts.write_eagle3(tmp_path / "narrow", hidden_size=64)
+    plain, out = write_qwen3(tmp_path / "plain"), tmp_path / "new" / "out"
+    before = contents(tmp_path)
+
+    def refusal(*arguments):
+        output = scale_seq("draft", "--device", "cpu", *arguments, code=2).output
+        assert contents(tmp_path) == before
+        return output
+
+    assert "bad.jsonl, line 2, has nothing under" in refusal(model, out, "--data", bad)
+    assert "has hidden_size 64, and this model needs 128; give --init" in refusal(
+        model, out, "--init", narrow
+    )
+    assert "this is a plain Qwen3" in refusal(plain, out)
+    assert f"add --init {narrow}" in refusal(model, narrow)
+    assert "--disk holds too few answers" in refusal(model, out, "--disk", 0.001)
+    assert "Make room, lower --disk" in refusal(model, out, "--disk", 10**6)
+    assert "one argument too many" in refusal(model, out, "30")
+    monkeypatch.setattr("psutil.virtual_memory", lambda: namedtuple("Memory", "available")(10**6))
+    assert "GB of memory on cpu" in refusal(model, out)
+
+
+def test_a_run_goes_on_only_with_its_own_model(model, trained, tmp_path):
+    other = write_checkpoint(tmp_path / "other", 2, seed=1)
+    refusal = scale_seq("draft", other, trained[0], "--device", "cpu", code=2).output
+    assert "holds the states of another model" in refusal
+
+
+@pytest.mark.slow
+def test_the_servers_refusal_is_passed_on(model, tmp_path):
+    process = drafting.start(model, tmp_path / "out", *BRIEFLY, "--", "--pp-size", 2)
+    assert "is not supported with --pp-size" in process.communicate()[0]
+    assert process.returncode == 2 and not (tmp_path / "out").exists()
