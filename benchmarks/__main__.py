@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import lora, results, shapes, speculation, tables, together
+from benchmarks import drafts, lora, results, shapes, speculation, tables, together
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -65,6 +65,12 @@ def run(
     in_combination: Annotated[
         bool, typer.Option("--together", help="Instead, time features together and apart.")
     ] = False,
+    draft: Annotated[
+        Path | None, typer.Option(exists=True, help="Instead, measure this draft of --model.")
+    ] = None,
+    model: Annotated[
+        Path | None, typer.Option(exists=True, help="A real one, for --draft.")
+    ] = None,
 ) -> None:
     """Start each server in turn on the 8B shape with dummy weights, and measure it.
 
@@ -82,11 +88,20 @@ def run(
         vocab_size=vocab_size,
         swept=sweep or [],
         profiled=profile or [],
+        model=model if draft else None,
+        draft=draft,
     )
     _check(plan)
-    modes = {speculation: with_drafts, lora: with_adapter, together: in_combination}
+    modes = {
+        speculation: with_drafts,
+        lora: with_adapter,
+        together: in_combination,
+        drafts: bool(draft),
+    }
     if sum(modes.values()) > 1:
-        raise UsageError("--speculation, --lora and --together are separate runs: give one of them")
+        raise UsageError(
+            "--speculation, --lora, --together and --draft are separate runs: give one"
+        )
     special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
     _make_folder_for(out)
     # Unwind on a time limit's SIGTERM, so that the server is killed and the results are saved.

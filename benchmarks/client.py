@@ -107,15 +107,16 @@ class Client:
         async with self._request("GET", "/v1/models") as response:
             return [card["id"] for card in (await response.json())["data"]]
 
-    async def post(self, route: str, body: dict[str, Any] | None = None) -> None:
+    async def post(self, route: str, body: dict[str, Any] | None = None) -> bytes:
         async with self._request("POST", route, json.dumps(body) if body else None) as response:
-            await response.read()
+            return await response.read()
 
     async def flush_cache(self) -> None:
         """Empty the prefix cache. The server declines until its last request has left."""
         for _ in range(_FLUSH_ATTEMPTS):
             try:
-                return await self.post("/flush_cache")
+                await self.post("/flush_cache")
+                return
             except StepFailed:
                 await asyncio.sleep(_FLUSH_PAUSE_SECONDS)
         raise StepFailed("the server would not flush its cache: stop its other clients")

@@ -50,6 +50,8 @@ class Plan:
     vocab_size: int
     swept: list[str]
     profiled: list[str]
+    model: Path | None = None  # in place of the 8B shape
+    draft: Path | None = None
 
     @property
     def log(self) -> Path:
@@ -74,7 +76,9 @@ def run_plan(plan: Plan) -> Run:
     plan.log.write_text("")
     for spec in plan.servers:
         with tempfile.TemporaryDirectory(prefix="shape-") as folder:
-            bench = ServerBench(plan, spec, write_8b_shape(Path(folder), spec.streams))
+            bench = ServerBench(
+                plan, spec, plan.model or write_8b_shape(Path(folder), spec.streams)
+            )
             run["servers"].append(bench.result)
             bench.run(save=partial(results.save, run, plan.output))
     return run

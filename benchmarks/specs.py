@@ -15,10 +15,10 @@ from benchmarks.workloads import ServerTraits
 BASELINE_NAME = "baseline"
 
 _OUR_PROGRAM = (sys.executable, "-m", "sglang.launch_server")
-_COMMON_FLAGS = (
+COMMON_FLAGS = (
     "--load-format dummy --skip-tokenizer-init --skip-server-warmup "
     f"--mem-fraction-static 0.82 --max-running-requests 32 --context-length {shapes.CONTEXT_TOKENS}"
-)
+).split()
 _PUBLISHED_FLAGS = (
     "--trust-remote-code --tp-size 1 --chunked-prefill-size -1 --attention-backend fa3 "
     "--cuda-graph-max-bs 128 --cuda-graph-bs 1 2 4 8 16 32 64 128"
@@ -85,7 +85,7 @@ def parse_server(text: str, default_streams: int) -> ServerSpec:
     published = _PUBLISHED_FLAGS.split() if name == BASELINE_NAME else []
     preset = PRESETS[name].flags if name in PRESETS and not how else []
     # The user's flags come last, where sglang lets them win.
-    flags = (*_COMMON_FLAGS.split(), *published, *preset, *words[len(program) :])
+    flags = (*COMMON_FLAGS, *published, *preset, *words[len(program) :])
     return ServerSpec(name, streams, program=program or _OUR_PROGRAM, flags=flags, env=env)
 
 

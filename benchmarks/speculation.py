@@ -20,7 +20,7 @@ from benchmarks.workloads import WORKLOADS, Decode, ServerTraits, decode_togethe
 
 _SHARED = {"vocab_size": shapes.VOCAB_SIZE, "head_dim": shapes.HEAD_SIZE, "num_key_value_heads": 8}
 _DRAFT_CONFIGS: dict[str, dict[str, object]] = {
-    "EAGLE3": {
+    "EAGLE3": {  # as `scale-seq draft` writes it
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
         "num_hidden_layers": 1,
@@ -28,6 +28,10 @@ _DRAFT_CONFIGS: dict[str, dict[str, object]] = {
         "intermediate_size": shapes.MLP_SIZE,
         "num_attention_heads": shapes.QUERY_HEADS,
         "draft_vocab_size": 32_000,
+        "fc_norm": True,
+        "norm_output": True,
+        "sliding_window": 512,
+        "layer_types": ["sliding_attention"],
     },
     "STANDALONE": {  # Qwen3-0.6B
         "architectures": ["Qwen3ForCausalLM"],
@@ -42,7 +46,7 @@ _DRAFT_CONFIGS: dict[str, dict[str, object]] = {
 # Ratios to plain decoding, in the order of `_WORKLOADS`. The pool's is a least, the others a most.
 _TARGETS = {
     "NGRAM": (0.93, 1.20, 1.20, 1.08),
-    "EAGLE3": (0.90, 1.50, 1.50, 1.08),
+    "EAGLE3": (0.90, 1.30, 1.30, 1.08),
     "STANDALONE": (0.80, 2.10, 2.00, 1.08),
 }
 _PLAIN, _ALWAYS = "plain", "-always"

@@ -1,9 +1,11 @@
 """`scale-seq draft`, from the command to a server that uses its draft."""
 
 import json
+import re
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 from collections import namedtuple
 
@@ -14,7 +16,16 @@ import torch
 from scale_seq.serving.local import free_port
 from support import drafting, drafts, speculation
 from support.checkpoints import VOCAB_SIZE, write_checkpoint
-from support.commands import contents, read_config, read_tensors, scale_seq, write_qwen3
+from support.commands import (
+    ROOT,
+    contents,
+    edit_config,
+    environment,
+    read_config,
+    read_tensors,
+    scale_seq,
+    write_qwen3,
+)
 from support.parity import FLOAT32
 from support.server import Server
 
@@ -154,3 +165,18 @@ def test_the_servers_refusal_is_passed_on(model, tmp_path):
     process = drafting.start(model, tmp_path / "out", *BRIEFLY, "--", "--pp-size", 2)
     assert "is not supported with --pp-size" in process.communicate()[0]
     assert process.returncode == 2 and not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_the_benchmark_measures_a_draft(trained, tmp_path):
+    from benchmarks.drafts import PROMPTS
+
+    assert len(set(PROMPTS.read_text().splitlines())) == 80
+    model = drafting.write_model(tmp_path / "model")
+    edit_config(model, max_position_embeddings=2048, eos_token_id=list(range(0, VOCAB_SIZE, 12)))
+    server = "cpu=--device cpu --max-total-tokens 8192"
+    command = [sys.executable, "-m", "benchmarks", "run", "--model", model, "--draft", trained[0]]
+    command += ["--server", server, "--out", tmp_path / "results.json"]
+    done = subprocess.run(command, env=environment(), cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert float(re.search(r"\| EAGLE3-always \| ([\d.]+)", done.stdout)[1]) > 1

@@ -20,11 +20,13 @@ pytestmark = pytest.mark.gpu
 class Drafted(Setup):
     algorithm: str = "NGRAM"
     quantise: object = None
+    variant: str = ""
 
     def start(self, folder):
         model = drafts.write_target_for(self.algorithm, folder / "model", self.streams)
         flags = f"{GPU_FLAGS} {scenarios.SMALL_POOL} 1024 --page-size 16 --random-seed 0"
-        flags += f" {drafts.prepare(self.algorithm, folder / 'draft')} {self.flags}"
+        differences = drafts.VARIANTS.get(self.variant, {})
+        flags += f" {drafts.prepare(self.algorithm, folder / 'draft', **differences)} {self.flags}"
         env = speculation.ALWAYS | {"SGLANG_SCALE_SEQ_CASCADE": "on"} | self.env
         return Server(model, folder, flags, device="cuda", env=env)
 
@@ -35,7 +37,8 @@ class Drafted(Setup):
 
 def drafted(algorithm, backend, streams, flags="", **options):
     flags = f"--attention-backend {backend} {flags}"
-    return Drafted(f"{algorithm}-{backend}", streams, flags, algorithm=algorithm, **options)
+    name = f"{options.get('variant', algorithm)}-{backend}"
+    return Drafted(name, streams, flags, algorithm=algorithm, **options)
 
 
 def to_fp8(reference):
@@ -51,6 +54,11 @@ EACH_DRAFT = [
     drafted("EAGLE3", "triton", 3, "--cuda-graph-bs-decode 1 2 4"),  # larger batches are eager
 ]
 SETUPS = [*EACH_DRAFT, LONG_CHAINS]
+VARIANTS = [
+    drafted("EAGLE3", "fa3", 4, variant="eagle3.1"),
+    drafted("EAGLE3", "triton", 2, variant="eagle3.1"),
+    drafted("EAGLE3", "fa3", 2, variant="speculators"),
+]
 QUANTISED = drafted(
     "STANDALONE", "triton", 2, "--quantization fp8 --kv-cache-dtype fp8_e4m3", quantise=to_fp8
 )
@@ -75,7 +83,7 @@ def test_every_accepted_length(served):
     assert all(now > then for now, then in zip(server.graph_replays(), before, strict=True))
 
 
-@serving(*SETUPS, QUANTISED)
+@serving(*SETUPS, *VARIANTS, QUANTISED)
 def test_the_draft_proposes_what_its_reference_does(served):
     """Rounding turns a few near ties, and each shifts the steps after it."""
     assert speculation.share_as_the_reference_drafts(*served) > 0.8
