@@ -37,8 +37,8 @@ class AsServed(Workload):
     async def warm_up(self, client: Client) -> None:
         if (await client.server_info()).get("enable_lora"):
             await lora.use_adapter(client)
-        await self.timed.warm_up(client)
-        await self.measure(client, ServerTraits())  # kernels compile untimed
+        # Kernels compile untimed. There is no flush, which would wait for every page to be stored.
+        await self.measure(client, ServerTraits())
 
     async def measure(self, client: Client, traits: ServerTraits) -> float:
         return await self.timed.measure(client, traits)

@@ -47,6 +47,10 @@ def test_rotate_and_store(device, dtype, assert_close, streams, heads, kv_heads,
     assert_close(cache[0, slots].flatten(0, 1), rotated(k, weights[1]) / 0.3)
     assert_close(cache[1, slots].flatten(0, 1), v.float() / 0.007)
 
+    unnormed = rotate_and_store(qkv, (None, None), *inputs[2:])
+    turned = torch.complex(*q.float().chunk(2, -1)) * turns[:, None]
+    assert_close(unnormed, torch.cat([turned.real, turned.imag], -1))
+
 
 @pytest.mark.parametrize(("rows", "size"), [(1, 40), (7, 1096), (131, 512)])
 def test_norm(device, dtype, assert_close, rows, size):

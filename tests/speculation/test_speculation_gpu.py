@@ -56,7 +56,7 @@ EACH_DRAFT = [
 SETUPS = [*EACH_DRAFT, LONG_CHAINS]
 VARIANTS = [
     drafted("EAGLE3", "fa3", 4, variant="eagle3.1"),
-    drafted("EAGLE3", "triton", 2, variant="eagle3.1"),
+    drafted("EAGLE3", "triton", 2, "--enable-deterministic-inference", variant="eagle3.1"),
     drafted("EAGLE3", "fa3", 2, variant="speculators"),
 ]
 QUANTISED = drafted(

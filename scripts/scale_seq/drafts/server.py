@@ -76,5 +76,6 @@ def _gpu_flags(ranks: Ranks, target: Target) -> str:
     sizes = " ".join(str(step * count) for count in range(1, _NUM_GRAPHS + 1))
     return (
         f"--base-gpu-id {ranks.local_rank} --max-running-requests {step * _NUM_GRAPHS} "
-        f"--cuda-graph-bs-decode {sizes} --cuda-graph-backend-prefill disabled"
+        f"--cuda-graph-bs-decode {sizes} --cuda-graph-backend-prefill disabled "
+        "--scheduler-recv-interval 16"  # or a small prefill would follow every step
     )

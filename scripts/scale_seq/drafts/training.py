@@ -58,7 +58,9 @@ class Trainer:
         wanted = self._teacher(final_states.to(self._dtype))
         logits = list(unroll(network, self._table, batch))
         # The cross-entropy's gradient. Autograd would keep several more tensors of this size.
-        torch.autograd.backward(logits, [each.detach().softmax(-1).sub_(wanted) for each in logits])
+        errors = [each.detach().softmax(-1).sub_(wanted) for each in logits]
+        with torch.autograd.set_multithreading_enabled(False):  # this thread has the CUDA context
+            torch.autograd.backward(logits, errors)
         gradients: list[Any] = [network.weights[name].grad for name in self._weights]
         self._ranks.add_up(gradients)
         for weight, gradient in zip(self._weights.values(), gradients, strict=True):

@@ -23,12 +23,11 @@ _KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBacke
 def unroll(network: Network, table: torch.Tensor, batch: Batch) -> Iterator[torch.Tensor]:
     """Each pass's logits in the answers' rows, for the token after the row's own."""
     num_samples, num_rows = len(batch.tokens), batch.tokens.shape[1] - 1
-    attention = _Attention(num_samples, num_rows, network.layout.window, table.device)
-    positions = attention.rows.repeat(num_samples)
+    attention = _Attention(network, num_samples, torch.arange(num_rows, device=table.device))
     embedded = embedding(batch.tokens[:, 1:].flatten(), table)
     states = network.read(batch.tapped[:, :-1, :-1].flatten(0, 1).to(table.dtype))
     for _ in range(PASSES):
-        states = network.layer(states, embedded, positions, attention)
+        states = network.layer(states, embedded, attention)
         yield network.logits(states.index_select(0, batch.answer_rows))
         states = pad(states.unflatten(0, (num_samples, -1)), (0, 0, 1, -1)).flatten(0, 1)
 
@@ -53,17 +52,19 @@ def accepted_lengths(proposed: torch.Tensor, batch: Batch) -> list[int]:
 
 
 class _Attention:
-    def __init__(
-        self, num_samples: int, num_rows: int, window: int | None, device: torch.device
-    ) -> None:
-        self.rows = torch.arange(num_rows, device=device)
-        self._num_samples, self._window = num_samples, window or num_rows
+    def __init__(self, network: Network, num_samples: int, rows: torch.Tensor) -> None:
+        self._network, self._num_samples, self._behind = network, num_samples, rows[:, None] - rows
+        self._window = network.layout.window or len(rows)
+        self._rotations = network.rotations(rows).repeat(num_samples, 1, 1)
         self._keys: list[torch.Tensor] = []
         self._values: list[torch.Tensor] = []
 
-    def __call__(self, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-        q, k, v = (each.unflatten(0, (self._num_samples, -1)).transpose(1, 2) for each in (q, k, v))
-        earlier, behind = len(self._keys), self.rows[:, None] - self.rows
+    def __call__(self, heads: torch.Tensor) -> torch.Tensor:
+        q, k, v = (
+            each.unflatten(0, (self._num_samples, -1)).transpose(1, 2)
+            for each in self._network.rotated(heads, self._rotations)
+        )
+        earlier, behind = len(self._keys), self._behind
         self._keys.append(k)
         self._values.append(v)
         visible = [behind >= earlier, *(behind == each for each in reversed(range(earlier)))]

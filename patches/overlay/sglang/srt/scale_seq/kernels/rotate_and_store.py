@@ -12,8 +12,8 @@ _HEADS_PER_PROGRAM = 16
 @triton.jit
 def _rotate_and_store(
     qkv: tl.tensor,
-    q_weight: tl.tensor,
-    k_weight: tl.tensor,
+    q_weight: tl.tensor | None,
+    k_weight: tl.tensor | None,
     rotations: tl.tensor,
     slots: tl.tensor,
     q_out: tl.tensor,
@@ -36,8 +36,10 @@ def _rotate_and_store(
     is_q = head < HEADS
     is_v = (head >= HEADS + KV_HEADS) & exists
     is_k = (head >= HEADS) & (head < HEADS + KV_HEADS)
-    low_weight = tl.where(is_q, tl.load(q_weight + pair), tl.load(k_weight + pair))
-    high_weight = tl.where(is_q, tl.load(q_weight + HALF + pair), tl.load(k_weight + HALF + pair))
+    if q_weight is not None and k_weight is not None:
+        low_weight = tl.where(is_q, tl.load(q_weight + pair), tl.load(k_weight + pair))
+        upper = HALF + pair
+        high_weight = tl.where(is_q, tl.load(q_weight + upper), tl.load(k_weight + upper))
     await_inputs(PDL)
 
     source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + pair
@@ -48,8 +50,10 @@ def _rotate_and_store(
     )
     pool_row = tl.load(slots + row // STREAMS).to(tl.int64) * STREAMS + row % STREAMS
 
-    scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
-    low_normed, high_normed = low * scale * low_weight, high * scale * high_weight
+    low_normed, high_normed = low, high
+    if q_weight is not None:
+        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
+        low_normed, high_normed = low * scale * low_weight, high * scale * high_weight
     low_rotated = low_normed * cos - high_normed * sin
     high_rotated = high_normed * cos + low_normed * sin
 
@@ -70,7 +74,7 @@ def _rotate_and_store(
 
 def rotate_and_store(
     qkv: torch.Tensor,  # [tokens * n, heads + 2 * kv_heads, head_dim]
-    norm_weights: tuple[torch.Tensor, torch.Tensor],  # of Q and of K
+    norm_weights: tuple[torch.Tensor | None, torch.Tensor | None],  # of Q and of K, or of neither
     eps: float,
     rotations: torch.Tensor,  # [tokens * n, head_dim / 2, 2]
     cache: tuple[torch.Tensor, torch.Tensor],  # K and V: [slots, n, kv_heads, head_dim]

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
 from sglang.srt.scale_seq.speculation.drafts.eagle3.network import Network
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 from sglang.srt.scale_seq.speculation.drafts.model import ModelDraft
@@ -49,19 +50,22 @@ class Eagle3Draft(ModelDraft):
         states = self.network.read(self.tapped[slots]) if previous is None else previous
         rows = self.runner.model.model.embed_tokens(tokens)
         embedded = rows[:: self.runner.model_config.rows_per_token]
-        return self.network.layer(
-            states, embedded, positions, functools.partial(self._attend, slots)
-        )
+        attend = functools.partial(self._attend, self.network.rotations(positions), slots)
+        return self.network.layer(states, embedded, attend)
 
     def choose(self, states: torch.Tensor) -> torch.Tensor:
         return self.network.target_ids[self.network.logits(states).argmax(-1)]
 
     def _attend(
-        self, slots: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+        self, rotations: torch.Tensor, slots: torch.Tensor, heads: torch.Tensor
     ) -> torch.Tensor:
-        keys, values = self.pool.get_kv_buffer(0)
-        keys[slots], values[slots] = k, v
-        q = q.contiguous()
+        network, (keys, values) = self.network, self.pool.get_kv_buffer(0)
+        if heads.is_cuda:
+            norms = (network.weights.get("q_norm"), network.weights.get("k_norm"))
+            eps, cache = network.layout.layer.rms_norm_eps, (keys[:, None], values[:, None])
+            q = rotate_and_store(heads, norms, eps, rotations, cache, slots, heads.dtype)
+        else:
+            q, keys[slots], values[slots] = network.rotated(heads, rotations)
         out, pages = torch.empty_like(q), (-1, self.runner.page_size, *keys.shape[1:])
         self.backend.attend(q, (keys.view(pages), values.view(pages)), out)
         return out

@@ -10,8 +10,8 @@ from torch.nn.functional import linear, rms_norm, silu
 from sglang.srt.scale_seq.model.rope import RowRotations, rotate
 from sglang.srt.scale_seq.speculation.drafts.eagle3.formats import Layout, Tensors
 
-# From Q, K and V to the attended values, each [tokens, heads, head_dim].
-Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor], torch.Tensor]
+# From Q, K and V before `rotated`, side by side, to the attended values: [tokens, heads, head_dim].
+Attend = Callable[[torch.Tensor], torch.Tensor]
 
 _FUSED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 
@@ -52,26 +52,26 @@ class Network:
             joined = apart.flatten(1) * self.weights["fc_norm"]
         return linear(joined, self.weights["fc"])
 
-    def layer(
-        self, states: torch.Tensor, embedded: torch.Tensor, positions: torch.Tensor, attend: Attend
-    ) -> torch.Tensor:
+    def layer(self, states: torch.Tensor, embedded: torch.Tensor, attend: Attend) -> torch.Tensor:
         """Returns what the next pass reads."""
         weights, layout, layer = self.weights, self.layout, self.layout.layer
         normed = self._norm(states, "hidden_norm")
         both = torch.cat([self._norm(embedded, "input_layernorm"), normed], dim=-1)
         heads = linear(both, weights["qkv_proj"]).unflatten(-1, (-1, layer.head_dim))
-        sizes = [layer.num_attention_heads, layer.num_key_value_heads]
-        qk, v = heads.split([sum(sizes), sizes[1]], dim=1)
-        if "q_norm" in weights:
-            q, k = qk.split(sizes, dim=1)
-            qk = torch.cat([self._norm(q, "q_norm"), self._norm(k, "k_norm")], dim=1)
-        q, k = rotate(qk, self.rotations(positions)).split(sizes, dim=1)
         states = normed if layout.norm_before_residual else states
-        states = torch.addmm(states, attend(q, k, v).flatten(1), weights["o_proj"].T)
+        states = states + linear(attend(heads).flatten(1), weights["o_proj"])
         normed = self._norm(states, "post_attention_layernorm")
         gate, up = linear(normed, weights["gate_up_proj"]).chunk(2, dim=-1)
-        states = torch.addmm(states, silu(gate) * up, weights["down_proj"].T)
+        states = states + linear(silu(gate) * up, weights["down_proj"])
         return self._norm(states, "norm") if layout.norm_output else states
+
+    def rotated(self, heads: torch.Tensor, rotations: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        """Q, K and V."""
+        num_kv_heads = self.layout.layer.num_key_value_heads
+        q, k, v = heads.tensor_split([-2 * num_kv_heads, -num_kv_heads], dim=1)
+        if "q_norm" in self.weights:
+            q, k = self._norm(q, "q_norm"), self._norm(k, "k_norm")
+        return rotate(q, rotations), rotate(k, rotations), v
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """Over `target_ids`."""
