@@ -1,10 +1,10 @@
 """Fine-tune a Hidden Decoding checkpoint: its extra tables in full, and its body through LoRA."""
 
-import json
 from pathlib import Path
 from typing import Any
 
 import click
+import rows
 import torch
 from peft import LoraConfig, get_peft_model
 from transformers import (
@@ -18,30 +18,20 @@ from transformers import (
 
 # Not q_proj or k_proj: the demo model's are so small that one step would drown them.
 LORA_MODULES = ["v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
-UNSCORED = -100
-
-
-def encode(tokenizer: Any, question: str, answer: str) -> dict[str, list[int]]:
-    """Ids and labels count tokens, as for any model. Only the answer is scored."""
-    messages = [{"role": "user", "content": question}]
-    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    reply = tokenizer.encode(answer + tokenizer.eos_token, add_special_tokens=False)
-    return {"input_ids": prompt + reply, "labels": [UNSCORED] * len(prompt) + reply}
 
 
 @click.command()
 @click.argument("source")
-@click.argument("chats", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("data")
 @click.argument("dest", type=click.Path(path_type=Path))
 @click.option("--steps", default=6, show_default=True, type=click.IntRange(1))
-def main(source: str, chats: Path, dest: Path, steps: int) -> None:
-    """Train SOURCE on CHATS, a JSON object a line with a question and an answer, and save DEST."""
+def main(source: str, data: str, dest: Path, steps: int) -> None:
+    """Train SOURCE on DATA, a file, a folder or a Hub name in one of TRL's forms, and save DEST."""
     if dest.exists():
         raise click.UsageError(f"{dest} exists. Name a new folder.")
     set_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=True)
-    lines = filter(bytes.strip, chats.read_bytes().splitlines())
-    examples = [encode(tokenizer, **json.loads(line)) for line in lines]
+    examples = rows.read(data, tokenizer)
 
     base = AutoModelForCausalLM.from_pretrained(source, trust_remote_code=True, dtype=torch.float32)
     tables = [f"scale_seq_embed_tokens_list.{i}" for i in range(base.config.scale_seq_times)]

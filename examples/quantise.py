@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import rows
 import torch
 from datasets import Dataset
 from llmcompressor import oneshot
@@ -16,7 +17,7 @@ FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": Tru
 
 @click.command()
 @click.argument("source")
-@click.argument("texts", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.argument("data")
 @click.argument("dest", type=click.Path(path_type=Path))
 @click.option(
     "--scheme",
@@ -29,21 +30,21 @@ FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": Tru
 @click.option("--tokens", default=512, show_default=True, help="Of each text. Each is n rows.")
 def main(
     source: str,
-    texts: Path,
+    data: str,
     dest: Path,
     scheme: str,
     kv_scales: bool,
     skip: tuple[str, ...],
     tokens: int,
 ) -> None:
-    """Calibrate SOURCE on TEXTS, a sample a line, and save DEST."""
+    """Calibrate SOURCE on DATA, in one of TRL's forms or a text a line, and save DEST."""
     if dest.exists():
         raise click.UsageError(f"{dest} exists. Name a new folder.")
     tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=True)
-    lines = list(filter(str.strip, texts.read_text(encoding="utf-8-sig").splitlines()))
-    if not lines:
-        raise click.UsageError(f"{texts} is empty. Write a sample of the model's work a line.")
-    samples = Dataset.from_dict(dict(tokenizer(lines, truncation=True, max_length=tokens)))
+    texts = [row["input_ids"][:tokens] for row in rows.read(data, tokenizer, "text")]
+    samples = Dataset.from_list(
+        [{"input_ids": ids, "attention_mask": [1] * len(ids)} for ids in texts]
+    )
     model: Any = AutoModelForCausalLM.from_pretrained(
         source, trust_remote_code=True, dtype=torch.bfloat16
     )

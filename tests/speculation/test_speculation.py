@@ -80,7 +80,7 @@ def test_every_accepted_length(served):
     speculation.check_every_accepted_length(*served, FLOAT32)
 
 
-@serving(*QUICK, *drafts.VARIANTS, slow=SPLIT)
+@serving(*QUICK, "eagle3.1", pytest.param("speculators", marks=pytest.mark.short), slow=SPLIT)
 def test_the_draft_proposes_what_its_reference_does(served):
     assert speculation.share_as_the_reference_drafts(*served) == 1
 

@@ -10,6 +10,7 @@ from safetensors import safe_open
 from support.parity import random_prompt
 
 SAVE = {"save_states": True}
+NO_END = {"256": -100}  # with ignore_eos, sglang would admit only what can finish
 
 
 def environment(folder, layers="0,1,2"):
@@ -31,8 +32,8 @@ def largest_error(server, reference, folder):
     rng, errors = random.Random(0), []
     shared = random_prompt(rng, 40)
     batches = ([shared], [shared + random_prompt(rng, n) for n in (1, 9, 30, 55, 17, 4)])
-    for prompts, new_tokens in zip(batches, (1, 40), strict=True):
-        sampling = {"max_new_tokens": new_tokens, "ignore_eos": True, "custom_params": SAVE}
+    for prompts, new_tokens in zip(batches, (1, 60), strict=True):
+        sampling = {"max_new_tokens": new_tokens, "logit_bias": NO_END, "custom_params": SAVE}
         completions = server.generate_batch(prompts, None, -1, sampling_params=sampling)
         for completion in completions:
             ids, states, metadata = read(folder, completion.meta["id"])

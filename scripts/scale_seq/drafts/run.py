@@ -64,6 +64,8 @@ class Run:
         self._target = target = Target(
             open_source(options.model, _TOKENIZER_FILES, takes_plain=False)
         )
+        if target.config.labels:
+            raise ToolError(f"{options.model} is a classifier. Name a model that generates.")
         with reporting():
             checkpoint.check_tokenizer(target.source.folder)
         self._prompts = Prompts(target.source.folder, rows)

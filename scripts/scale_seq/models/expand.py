@@ -19,6 +19,8 @@ _AUTO_CLASSES = {
     "AutoConfig": "Qwen3ScaleSeqConfig",
     "AutoModel": "Qwen3ScaleSeqModel",
     "AutoModelForCausalLM": checkpoint.ARCHITECTURE,
+    "AutoModelForSequenceClassification": checkpoint.CLASSIFIER,
+    "AutoModelForTokenClassification": "Qwen3ScaleSeqForTokenClassification",
 }
 # Not the model card or a trainer's state, which describe the source.
 _KEPT_FILES = (
@@ -99,7 +101,7 @@ def _origins(source: Source, num_streams: int) -> Origins:
 def _config(source: Source, num_streams: int) -> Fields:
     config, had = source.config, source.config.num_streams
     fields = source.fields | {
-        "architectures": [checkpoint.ARCHITECTURE],
+        "architectures": [checkpoint.CLASSIFIER if config.labels else checkpoint.ARCHITECTURE],
         "model_type": checkpoint.MODEL_TYPE,
         "auto_map": {auto: f"{_MODEL_CODE.stem}.{ours}" for auto, ours in _AUTO_CLASSES.items()},
         "scale_seq_times": num_streams - 1,

@@ -39,9 +39,17 @@ def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
         report.difference = f"the server's model has n={served_streams}."
         return report
 
-    vocab_size = source.config.vocab_size
-    transcript = server.converse(num_tokens, vocab_size, seed)
-    if (largest_id := max(entry.token_id for entry in transcript.scores)) >= vocab_size:
+    vocab_size, labels = source.config.vocab_size, source.config.labels
+    if labels:
+        unpadded = set(range(vocab_size)) - {source.fields.get("pad_token_id")}
+        transcript = server.classify(num_tokens, sorted(unpadded), seed)
+    else:
+        transcript = server.converse(num_tokens, vocab_size, seed)
+    largest_id = max(entry.token_id for entry in transcript.scores)
+    if labels and largest_id + 1 != len(labels):
+        report.difference = f"the server's model has {largest_id + 1} labels."
+        return report
+    if largest_id >= vocab_size:
         report.difference = f"the server has a token {largest_id}, beyond the checkpoint's last."
         return report
 

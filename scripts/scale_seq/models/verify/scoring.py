@@ -51,8 +51,12 @@ def score(
     norm = qwen3.Qwen3RMSNorm(config.hidden_size, config.rms_norm_eps)
     _load(norm, weights, "model.norm")
     exact, rounded = (norm(rows[0, n - 1 :: n]) for rows in (exact, rounded))
-    head = weights.read(checkpoint.FIRST_TABLE if config.tie_word_embeddings else checkpoint.HEAD)
     wanted = [(entry.position - 1, entry.token_id) for entry in transcript.scores]
+    if source.config.labels:
+        head, places = weights.read(checkpoint.SCORE_HEAD).float(), torch.tensor(wanted).unbind(1)
+        rounded = precision.round(precision.round(rounded) @ precision.round(head).T)
+        return (exact @ head.T)[places], rounded[places]
+    head = weights.read(checkpoint.FIRST_TABLE if config.tie_word_embeddings else checkpoint.HEAD)
     return _logprobs(exact, head, wanted, Precision()), _logprobs(rounded, head, wanted, precision)
 
 

@@ -14,6 +14,7 @@ from scale_seq.errors import ToolError
 MIN_TOKENS = 8
 _TOP_TOKENS = 4  # A greedy token is often certain under any weights; its runners-up are not.
 _CONNECT_SECONDS = 10
+_CLASSIFIED = 32  # texts
 # Whatever the server prefers, its scores must be the model's own.
 _SAMPLING = {
     "n": 1,
@@ -29,8 +30,8 @@ _SAMPLING = {
 class Score(NamedTuple):
     phase: str
     position: int  # of the token that is predicted
-    token_id: int
-    logprob: float
+    token_id: int  # or a classifier's label
+    logprob: float  # or its score
 
 
 @dataclass
@@ -43,7 +44,7 @@ class Transcript:
 
 
 class Server:
-    """Uses /server_info and /generate alone, as any client may."""
+    """Uses /server_info, and /generate or /classify, as any client may."""
 
     def __init__(self, url: str, api_key: str | None, timeout_seconds: float) -> None:
         url = url.strip().rstrip("/").removesuffix("/v1")
@@ -129,6 +130,19 @@ class Server:
             )
         if (self.info.get("dp_size") or 1) > 1:
             self._dp_rank = meta.get("dp_rank")
+
+    def classify(self, num_tokens: int, token_ids: list[int], seed: int) -> Transcript:
+        """Starts of one random text, from the shortest, so that each may reuse the one before."""
+        length = min(num_tokens, self.info["max_req_input_len"] - 1)
+        so_far = Transcript(random.Random(seed).choices(token_ids, k=length))
+        for end in range(length, 0, -max(length // _CLASSIFIED, 1))[::-1]:
+            answer = self._ask("/classify", {"input_ids": so_far.token_ids[:end]})
+            so_far.num_reused_tokens = answer["meta_info"].get("cached_tokens", 0)
+            so_far.scores += [
+                Score("prefill", end, label, math.nan if value is None else value)
+                for label, value in enumerate(answer["embedding"])
+            ]
+        return so_far
 
     def _ask(self, route: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         url = self.url + route

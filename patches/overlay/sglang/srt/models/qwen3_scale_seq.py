@@ -17,7 +17,7 @@ from sglang.srt.layers.pooler import Pooler, PoolingType
 from sglang.srt.layers.utils import PPMissingLayer
 from sglang.srt.layers.vocab_parallel_embedding import ParallelLMHead
 from sglang.srt.model_executor.forward_batch_info import ForwardBatch, PPProxyTensors
-from sglang.srt.scale_seq.config import num_streams
+from sglang.srt.scale_seq.config import labels_of, num_streams
 from sglang.srt.scale_seq.model import weights as weight_io
 from sglang.srt.scale_seq.model.embedding import StreamEmbedding
 from sglang.srt.scale_seq.model.layer import RowLayer
@@ -105,14 +105,20 @@ class Qwen3ScaleSeqForCausalLM(nn.Module):
         self.config, self.quant_config = config, quant_config
         self.model = Qwen3ScaleSeqModel(config, quant_config)
         self.start_layer, self.end_layer = self.model.start_layer, self.model.end_layer
+        is_last, num_labels = get_pp_group().is_last_rank, len(labels_of(config))
         # A tied head is a copy: its table may be in host memory, or on another stage.
         self.lm_head = (
             ParallelLMHead(config.vocab_size, config.hidden_size, prefix="lm_head")
-            if get_pp_group().is_last_rank
+            if is_last and not num_labels
             else PPMissingLayer()
         )
+        self.score = (
+            nn.Linear(config.hidden_size, num_labels, bias=False)
+            if is_last and num_labels
+            else None
+        )
         self.logits_processor = LogitsProcessor(config)
-        self.pooler = Pooler(pooling_type=PoolingType.LAST, normalize=True)
+        self.pooler = Pooler(pooling_type=PoolingType.LAST, normalize=not num_labels)
 
     @torch.no_grad()
     def forward(
@@ -128,7 +134,7 @@ class Qwen3ScaleSeqForCausalLM(nn.Module):
         if isinstance(states, PPProxyTensors):
             return states
         if get_embedding:
-            return self.pooler(states, forward_batch)
+            return self.pooler(self.score(states) if self.score else states, forward_batch)
         return self.logits_processor(input_ids, states, self.lm_head, forward_batch)
 
     @torch.no_grad()

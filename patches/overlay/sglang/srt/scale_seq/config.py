@@ -41,6 +41,11 @@ def num_streams(config: PretrainedConfig) -> int:
     return int(config.scale_seq_times) + 1 if is_scale_seq(config) else 1
 
 
+def labels_of(config: PretrainedConfig) -> list[str]:
+    """A classifier's. Empty for a model that generates."""
+    return getattr(config, "labels", None) or []
+
+
 @contextmanager
 def stopping_the_start() -> Iterator[None]:
     """A broken rule ends the launch with one line."""
@@ -115,6 +120,8 @@ def adopt(model_config: ModelConfig, requested_dtype: str) -> None:
         return
     install.install()
     _declare_window(model_config)
+    if labels_of(config):
+        model_config.is_generation = False
     # The width of one token between pipeline stages.
     model_config.hc_hidden_size = model_config.rows_per_token * config.hidden_size
     if quantisation := checkpoint.quantisation_of(config):

@@ -143,15 +143,13 @@ HOOKS.add(
     "speculation.scheduling:widen_rows",
     "With pages of one token, a request at the context's end would write into the next one's row.",
 )
-_ALIAS = "speculative_algorithm, speculative_draft_model_path, trust_remote_code, kwargs"
 HOOKS.add(
     "around",
-    "sglang.srt.arg_groups.speculative_hook:_resolve_speculative_algorithm_alias",
     {
-        "<1.0.1": _ALIAS,
-        ">=1.0.1": f"{_ALIAS}, target_model_path, target_revision, model_config_parser, "
-        "speculative_draft_model_revision",
+        "<1.0.1": "sglang.srt.utils.hf_transformers.config:get_config",
+        ">=1.0.1": "sglang.srt.hf_transformers.config:get_config",
     },
-    "speculation.validation:leave_draft_unread",
-    "sglang cannot read the config of a draft from `speculators`.",
+    "model, trust_remote_code, revision, model_override_args, model_config_parser, **kwargs",
+    "speculation.validation:read_speculators",
+    "sglang looks at a draft's config, and cannot read one from `speculators`.",
 )

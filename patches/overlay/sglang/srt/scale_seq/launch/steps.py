@@ -6,6 +6,7 @@ import logging
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat import args as compat_args
+from sglang.srt.scale_seq.config import labels_of
 from sglang.srt.scale_seq.disaggregation import flags as disaggregation
 from sglang.srt.scale_seq.facts import card_of, launch_of
 from sglang.srt.scale_seq.launch import adjustments, budgets, refusals
@@ -29,6 +30,8 @@ def prepare(server_args: ServerArgs) -> None:
     if not model_config.is_scale_seq:
         return
     given = compat_args.given_fields(server_args)
+    if labels_of(model_config.hf_config):
+        compat_args.change(server_args, {"is_embedding": True})
     adjustments.adjust(server_args, model_config)
     args = compat_args.view(server_args)
     refusals.stop_for(_refusals(args, given, model_config))

@@ -11,6 +11,7 @@ from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq import values
+from sglang.srt.scale_seq.config import labels_of
 from sglang.srt.scale_seq.requests import limits
 from sglang.srt.scale_seq.requests.embeds import count_prompts
 from sglang.srt.scale_seq.requests.sampling import settle_sampling
@@ -25,7 +26,7 @@ _REFUSED = {
     """,
     "the model reads only text; leave it out": "image_data video_data audio_data",
     "the server gives an adapter its id; name it with lora_path": "lora_id",
-    "the model has no experts, indexer or scoring head; leave it out": """
+    "the model has no experts, indexer or scoring head for pairs; leave it out": """
         return_routed_experts return_indexer_topk return_pooled_hidden_states
         is_cross_encoder_request
     """,
@@ -59,10 +60,13 @@ def check_fields(manager: TokenizerManager, request: Any, route: str) -> None:
     elif given is not None:
         request.sampling_params = settle_sampling(manager, given)
     generates = hasattr(request, "return_logprob")
+    classifies = bool(labels_of(manager.model_config.hf_config))
+    if classifies and (generates or route.endswith("/embeddings")):
+        raise ValueError("The model is a classifier; send the text to /classify.")
     if generates and not manager.is_generation:
         raise ValueError("This server only embeds; to generate, launch without --is-embedding.")
     # These routes would pass off an embedding as the scores of classes.
-    if not generates and route.endswith(("/classify", "/score")):
+    if not (generates or classifies) and route.endswith(("/classify", "/score")):
         raise ValueError(
             "The model has no scoring head; use /v1/score on a server without --is-embedding."
         )

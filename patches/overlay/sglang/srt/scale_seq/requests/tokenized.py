@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq import values
 from sglang.srt.scale_seq.compat.releases import within
+from sglang.srt.scale_seq.config import labels_of
 from sglang.srt.scale_seq.values import whole
 
 if TYPE_CHECKING:
@@ -18,7 +19,7 @@ _REFUSES_LONG_OUTPUT = within(">=1.0.1")  # a max_new_tokens above the pool
 
 
 def check(manager: TokenizerManager, request: Any, input_ids: list[int] | None) -> None:
-    """With `--allow-auto-truncate`, this cuts `input_ids`."""
+    """For a classifier, or with `--allow-auto-truncate`, this may cut `input_ids`."""
     if not input_ids:
         raise ValueError("The prompt is empty; send at least one token.")
     vocab_size = manager.model_config.vocab_size
@@ -34,6 +35,9 @@ def check(manager: TokenizerManager, request: Any, input_ids: list[int] | None) 
     if not 0 <= min(input_ids) <= max(input_ids) < vocab_size:
         raise ValueError(f"input_ids must lie between 0 and {vocab_size - 1}.")
     _fit_prompt(manager, input_ids)
+    if labels_of(config := manager.model_config.hf_config):  # transformers scores no padding
+        while len(input_ids) > 1 and input_ids[-1] == config.pad_token_id:
+            input_ids.pop()
     if _REFUSES_LONG_OUTPUT:
         _fit_output(manager, request, len(input_ids))
 

@@ -1,12 +1,15 @@
-"""sglang refuses adapters and mixed chunks for its own workers. Ours has both."""
+"""What sglang refuses for its own workers, and ours has: adapters, mixed chunks, more drafts."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+from transformers import PretrainedConfig
+
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.compat.releases import within
+from sglang.srt.scale_seq.speculation.drafts.eagle3 import formats
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
 if TYPE_CHECKING:
@@ -42,7 +45,13 @@ def allow_adapters(proceed: Callable[[], None], server_args: ServerArgs) -> None
         proceed()
 
 
-def leave_draft_unread(proceed: Callable[..., Any], algorithm: str | None) -> Any:
-    """sglang reads it to tell other algorithms' drafts apart."""
-    is_eagle3 = (algorithm or "").upper() == "EAGLE3"
-    return proceed(speculative_draft_model_path=None) if is_eagle3 else proceed()
+def read_speculators(proceed: Callable[[], Any], model: str, _: bool, revision: str | None) -> Any:
+    try:
+        return proceed()
+    except ValueError:
+        fields = PretrainedConfig.get_config_dict(model, revision=revision)[0]
+        if not formats.is_speculators(fields):
+            raise
+    layer = formats.Layout.read(fields, target_depth=0).layer
+    layer.architectures = [formats.ARCHITECTURE]
+    return layer

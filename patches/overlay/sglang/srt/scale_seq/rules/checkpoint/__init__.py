@@ -3,6 +3,7 @@
 from . import position_scale
 from .config import (
     ARCHITECTURE,
+    CLASSIFIER,
     MODEL_TYPE,
     Config,
     check_config,
@@ -27,6 +28,7 @@ from .tensors import (
     FIRST_TABLE,
     HEAD,
     KV_SCALES,
+    SCORE_HEAD,
     Arrays,
     check_tensor,
     check_tie,
@@ -40,12 +42,14 @@ from .window import Window, read_window
 __all__ = [
     "ARCHITECTURE",
     "BLOCK",
+    "CLASSIFIER",
     "CONFIG_FILE",
     "EXTRA_TABLES",
     "FIRST_TABLE",
     "HEAD",
     "INDEX_FILE",
     "KV_SCALES",
+    "SCORE_HEAD",
     "SINGLE_FILE",
     "MODEL_TYPE",
     "UNUSED_KV_SCALES",

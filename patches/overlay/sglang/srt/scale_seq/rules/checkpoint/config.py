@@ -14,6 +14,7 @@ from .values import FLAG, INTEGER, NUMBER, SIZE, TEXT, Fields, Kind, shown
 from .window import Window, outdates_layer_types, read_window
 
 ARCHITECTURE = "Qwen3ScaleSeqForCausalLM"
+CLASSIFIER = "Qwen3ScaleSeqForSequenceClassification"
 MODEL_TYPE = "qwen3_scale_seq"
 MAX_STREAMS = 64
 
@@ -85,6 +86,7 @@ class Config:
     stored_quantization: dict[str, Any] | None = None  # under this name, sglang does not read it
     window: Window | None = None
     scale_seq_position_scale: float = 1.0
+    labels: list[str] | None = None  # of a classifier, such as a reward model
 
     @property
     def num_streams(self) -> int:
@@ -107,6 +109,10 @@ class Config:
         for_sglang = fields.pop("for_sglang")
         if self.scale_seq_position_scale == 1:
             del fields[position_scale.FIELD]
+        if self.labels:
+            fields["id2label"] = dict(enumerate(self.labels))
+        else:
+            del fields["labels"]
         if window := fields.pop("window"):
             fields |= window.as_fields(self.num_hidden_layers)
         return {"architectures": [ARCHITECTURE], **for_sglang, **fields}
@@ -116,7 +122,7 @@ def describes_scale_seq(fields: Fields) -> bool:
     """Whether these rules are the ones to judge a config."""
     model_type = fields.get("model_type")
     return (
-        ARCHITECTURE in str(fields.get("architectures"))
+        any(name in str(fields.get("architectures")) for name in (ARCHITECTURE, CLASSIFIER))
         or model_type == MODEL_TYPE
         or (model_type == "qwen3" and bool(fields.get("scale_seq_times")))
     )
@@ -142,10 +148,10 @@ def check_config(fields: Fields) -> Config:
     for name, kind in _OTHERS.items():
         if name in fields:
             kind.check(name, fields[name])
-    if ARCHITECTURE not in fields.get("architectures", ()):
+    if not {ARCHITECTURE, CLASSIFIER} & set(fields.get("architectures", ())):
         raise BadCheckpoint(
             f"architectures is {shown(fields.get('architectures'))} in config.json; a Hidden "
-            f'Decoding checkpoint needs ["{ARCHITECTURE}"]'
+            f'Decoding checkpoint needs ["{ARCHITECTURE}"], or for a reward model ["{CLASSIFIER}"]'
         )
     model_type = values.one_of(MODEL_TYPE, "qwen3").check("model_type", fields.get("model_type"))
     shape = _read_shape(fields)
@@ -155,6 +161,8 @@ def check_config(fields: Fields) -> Config:
     extras = {name: value for name, value in fields.items() if name not in own}
     refuse_unimplemented(extras, shape | {"hidden_act": "silu"})
     times = _read_extra_tables(fields)
+    if CLASSIFIER in fields["architectures"]:
+        shape |= {"labels": _read_labels(fields), "tie_word_embeddings": False}
     config = Config(
         model_type=model_type,
         scale_seq_times=times,
@@ -182,6 +190,8 @@ def check_same_settings(served: Fields, new: Fields) -> None:
             f"with n={served_times + 1}; restart it on the new checkpoint"
         )
     identity = {name: served[name] for name in ("architectures", "model_type", "scale_seq_times")}
+    if served.get("labels"):
+        identity["architectures"] = [CLASSIFIER]
     config = check_config({**new, **identity})
     if config.stored_quantization and not served.get("stored_quantization"):
         raise BadCheckpoint(
@@ -223,6 +233,16 @@ def _read_extra_tables(fields: Fields) -> int:
             f"to {MAX_STREAMS - 1}"
         )
     return int(fields["scale_seq_times"])
+
+
+def _read_labels(fields: Fields) -> list[str]:
+    """transformers leaves them out of the file if they are its default two."""
+    if fields.get(FIELD):
+        raise BadCheckpoint("a quantised classifier is not supported; serve its plain weights")
+    count = SIZE.check("num_labels", fields.get("num_labels", 2))
+    given = values.OBJECT.or_null().check("id2label", fields.get("id2label")) or {}
+    names = {str(index): str(name) for index, name in given.items()}
+    return [names.get(str(index), f"LABEL_{index}") for index in range(len(names) or count)]
 
 
 def _read_shape(fields: Fields) -> dict[str, Any]:

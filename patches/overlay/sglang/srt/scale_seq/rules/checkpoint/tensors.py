@@ -11,6 +11,7 @@ from .schemes import Stored
 
 FIRST_TABLE = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
+SCORE_HEAD = "score.weight"  # a classifier has it instead
 EXTRA_TABLES = "scale_seq_embed_tokens_list"
 KV_SCALES = ("k_scale", "v_scale")
 _ROWS_COMPARED = 256  # of a tied head and its table
@@ -54,6 +55,9 @@ def tensor_shapes(config: Config) -> dict[str, tuple[int, ...]]:
             layer[f"self_attn.{name}.bias"] = shape[:1]
     shapes: dict[str, tuple[int, ...]] = {"model.norm.weight": (hidden,)}
     shapes |= dict.fromkeys([*table_names(config), HEAD], (config.vocab_size, hidden))
+    if labels := getattr(config, "labels", None):
+        del shapes[HEAD]
+        shapes[SCORE_HEAD] = (len(labels), hidden)
     for index in range(config.num_hidden_layers):
         shapes |= {f"model.layers.{index}.{name}": shape for name, shape in layer.items()}
     return shapes

@@ -123,7 +123,7 @@ def _holds_weights(file: Path, arrays: Arrays) -> bool:
     try:
         with open_tensors([file], arrays) as tensors:
             return any(
-                name.startswith(("model.", "lm_head.")) and name.endswith(_WEIGHT_ENDINGS)
+                name.startswith(("model.", "lm_head.", "score.")) and name.endswith(_WEIGHT_ENDINGS)
                 for name in tensors
             )
     except BadCheckpoint:

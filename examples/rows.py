@@ -1,0 +1,100 @@
+"""Reads a data set through `datasets`, in the forms that TRL trains on, and tokenizes it."""
+
+import glob
+import os
+from pathlib import Path
+from typing import Any
+
+import click
+import datasets
+from jinja2 import TemplateError
+
+UNSCORED = -100
+
+_BUILDERS = {".csv": "csv", ".parquet": "parquet", ".txt": "text"}  # any other file is JSON
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "csv": {"na_filter": False, "converters": dict.fromkeys(range(1000), str)},  # "None" is text
+}
+_FORMS = "messages, text, prompt and completion, or question and answer"
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+def read(data: str, tokenizer: Any, default_builder: str = "json") -> list[dict[str, list[int]]]:
+    """`data` is a file, a folder or a Hub name. Ids and labels count tokens, as for any model."""
+    examples = []
+    for number, row in enumerate(_load(data, default_builder), 1):
+        if row.keys() == {"text"} and isinstance(row["text"], str) and not row["text"].strip():
+            continue
+        try:
+            examples.append(_encode(tokenizer, {k: v for k, v in row.items() if v is not None}))
+        except (ValueError, TemplateError) as error:
+            raise click.UsageError(f"Row {number} of {data}: {error}.") from None
+    if not examples:
+        raise click.UsageError(f"{data} is empty. Give each row {_FORMS}.")
+    return examples
+
+
+def _load(data: str, default_builder: str) -> Any:
+    file = Path(data)
+    try:
+        if not file.is_file():
+            return datasets.load_dataset(data, split="train")
+        builder = "json" if "json" in file.suffix else _BUILDERS.get(file.suffix, default_builder)
+        encoding = {} if builder == "parquet" else {"encoding": "utf-8-sig"}
+        options = encoding | _OPTIONS.get(builder, {})
+        return datasets.load_dataset(
+            builder, data_files=glob.escape(data), split="train", **options
+        )
+    except Exception as error:  # its readers share no narrower base
+        cause = error.__cause__ or error
+        raise click.UsageError(f"{data} is empty or cannot be read: {cause}") from None
+
+
+def _encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
+    """A prompt is not scored."""
+    if "question" in row:
+        row["prompt"] = [{"role": "user", "content": row["question"]}]
+        row["completion"] = [{"role": "assistant", "content": row.get("answer")}]
+    chat = row.get("messages", row.get("conversations"))
+    if chat is not None:
+        prompt, ids = [], _render(tokenizer, chat, row)
+    elif isinstance(row.get("prompt"), list) and isinstance(row.get("completion"), list):
+        prompt = _render(tokenizer, row["prompt"], row, add_generation_prompt=True)
+        ids = _render(tokenizer, row["prompt"] + row["completion"], row)
+    elif "prompt" in row:
+        start, rest = _text(row, "prompt"), _text(row, "completion")
+        prompt, ids = tokenizer.encode(start), tokenizer.encode(_ended(tokenizer, start + rest))
+    elif "text" in row:
+        prompt, ids = [], tokenizer.encode(_ended(tokenizer, _text(row, "text")))
+    else:
+        raise ValueError(f"it has a null, or none of {_FORMS}")
+    shared = len(os.path.commonprefix([prompt, ids]))
+    return {"input_ids": ids, "labels": [UNSCORED] * shared + ids[shared:]}
+
+
+def _render(tokenizer: Any, chat: Any, row: dict[str, Any], **options: bool) -> list[int]:
+    if not (isinstance(chat, list) and chat and all(isinstance(each, dict) for each in chat)):
+        raise ValueError("a chat must be a list of messages, each with a role and content")
+    messages = []
+    for message in chat:
+        given = {name: value for name, value in message.items() if value is not None}
+        if "from" in given:  # ShareGPT
+            given |= {
+                "role": _ROLES.get(given["from"], given["from"]),
+                "content": given.get("value"),
+            }
+        _text(given, "role")
+        content = given.get("content", "") if given.get("tool_calls") else _text(given, "content")
+        messages.append(given | {"content": content})
+    rendered = tokenizer.apply_chat_template(messages, tools=row.get("tools"), **options)
+    return list(rendered["input_ids"])
+
+
+def _text(fields: dict[str, Any], name: str) -> str:
+    if not (isinstance(text := fields.get(name), str) and text):
+        raise ValueError(f"{name} must be text, and is {text!r}")
+    return text
+
+
+def _ended(tokenizer: Any, text: str) -> str:
+    return text.removesuffix(tokenizer.eos_token) + str(tokenizer.eos_token)
