@@ -1,6 +1,7 @@
 """Reads a data set through `datasets`, in the forms that TRL trains on, and tokenizes it."""
 
 import glob
+import json
 import os
 from pathlib import Path
 from typing import Any
@@ -22,11 +23,12 @@ _ROLES = {"human": "user", "gpt": "assistant"}
 def read(data: str, tokenizer: Any, default_builder: str = "json") -> list[dict[str, list[int]]]:
     """`data` is a file, a folder or a Hub name. Ids and labels count tokens, as for any model."""
     examples = []
-    for number, row in enumerate(_load(data, default_builder), 1):
-        if row.keys() == {"text"} and isinstance(row["text"], str) and not row["text"].strip():
+    for number, given in enumerate(_load(data, default_builder), 1):
+        if all(isinstance(value, str) and not value.strip() for value in given.values()):
             continue
+        row = {name.strip().lower(): value for name, value in given.items() if value is not None}
         try:
-            examples.append(_encode(tokenizer, {k: v for k, v in row.items() if v is not None}))
+            examples.append(_encode(tokenizer, row))
         except (ValueError, TemplateError) as error:
             raise click.UsageError(f"Row {number} of {data}: {error}.") from None
     if not examples:
@@ -35,26 +37,36 @@ def read(data: str, tokenizer: Any, default_builder: str = "json") -> list[dict[
 
 
 def _load(data: str, default_builder: str) -> Any:
-    file = Path(data)
+    file, suffix = Path(data), Path(data).suffix.lower()
     try:
         if not file.is_file():
             return datasets.load_dataset(data, split="train")
-        builder = "json" if "json" in file.suffix else _BUILDERS.get(file.suffix, default_builder)
+        builder = "json" if "json" in suffix else _BUILDERS.get(suffix, default_builder)
         encoding = {} if builder == "parquet" else {"encoding": "utf-8-sig"}
         options = encoding | _OPTIONS.get(builder, {})
         return datasets.load_dataset(
             builder, data_files=glob.escape(data), split="train", **options
         )
     except Exception as error:  # its readers share no narrower base
-        cause = error.__cause__ or error
+        cause = (suffix == ".jsonl" and _broken_line(file)) or error.__cause__ or error
         raise click.UsageError(f"{data} is empty or cannot be read: {cause}") from None
+
+
+def _broken_line(file: Path) -> str | None:
+    """`datasets` does not say which it is."""
+    for number, line in enumerate(file.read_bytes().splitlines() if file.is_file() else (), 1):
+        try:
+            json.loads(line.strip() or b"{}")
+        except ValueError:
+            return f"line {number} is not JSON in UTF-8."
+    return None
 
 
 def _encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
     """A prompt is not scored."""
     if "question" in row:
-        row["prompt"] = [{"role": "user", "content": row["question"]}]
-        row["completion"] = [{"role": "assistant", "content": row.get("answer")}]
+        row["prompt"] = [{"role": "user", "content": _text(row, "question")}]
+        row["completion"] = [{"role": "assistant", "content": _text(row, "answer")}]
     chat = row.get("messages", row.get("conversations"))
     if chat is not None:
         prompt, ids = [], _render(tokenizer, chat, row)
@@ -67,7 +79,7 @@ def _encode(tokenizer: Any, row: dict[str, Any]) -> dict[str, list[int]]:
     elif "text" in row:
         prompt, ids = [], tokenizer.encode(_ended(tokenizer, _text(row, "text")))
     else:
-        raise ValueError(f"it has a null, or none of {_FORMS}")
+        raise ValueError(f"it needs {_FORMS}, and beside nulls it has {list(row)}")
     shared = len(os.path.commonprefix([prompt, ids]))
     return {"input_ids": ids, "labels": [UNSCORED] * shared + ids[shared:]}
 

@@ -55,7 +55,7 @@ def test_the_forms_that_trl_takes(read, row, prompt, scored):
 
 
 def test_other_files(read):
-    assert read("\ufeffquestion,answer\r\nHi,None\r\n", "data.csv") == [
+    assert read("\ufeffQuestion, answer\r\nHi,None\r\n,\r\n", "data.CSV") == [
         (ASKED + ANSWERED, ANSWERED)
     ]
     assert read("text\n007\n", "numbers.csv")[0][0] == "007<|endoftext|>"
@@ -82,5 +82,7 @@ def test_a_null_is_never_text(read, good, bad):
 
 @pytest.mark.parametrize("text", ["", "\n", '{"text": "a"}\n{"text": "b"\n'])
 def test_a_file_that_cannot_be_read(read, text):
-    with pytest.raises(click.UsageError, match="is empty"):
+    with pytest.raises(
+        click.UsageError, match="line 2 is not JSON" if text.strip() else "is empty"
+    ):
         read(text)
