@@ -35,9 +35,8 @@ TESTED_ROUTES = {
     ),
     "api/test_routes.py::test_score": "/v1/score",
     "api/test_routes.py::test_embeddings": "/encode /v1/embeddings",
-    "api/test_routes.py::test_routes_of_another_kind_of_server": (
-        "/classify /v1/classify /v1/rerank"
-    ),
+    "api/test_routes.py::test_routes_of_another_kind_of_server": "/v1/rerank",
+    "models/test_rewards.py::test_the_server_gives_the_references_scores": "/classify /v1/classify",
     "api/test_routes.py::test_a_session_branches": "/open_session /close_session",
     "api/test_routes.py::test_pausing": "/pause_generation /continue_generation /slow_down",
     "api/test_routes.py::test_weights_are_read_by_their_checkpoint_names": ("/get_weights_by_name"),
