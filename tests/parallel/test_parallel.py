@@ -1,6 +1,8 @@
 """Tensor, pipeline and data parallelism agree with the reference, before and after an update."""
 
 import random
+import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -9,8 +11,9 @@ import pytest
 from support import embeds, loading, parallel, scenarios
 from support.checkpoints import table_name, write_checkpoint
 from support.colocated import SAVER, Colocated
+from support.in_flight import Running, slowed
 from support.nodes import TwoNodes
-from support.parity import FLOAT32, assert_matches, random_prompt
+from support.parity import FLOAT32, assert_matches, gap, random_prompt
 from support.reference import Reference
 from support.server import ADMIN, Server, free_port
 from support.trainer import Trainer, assert_accepted, assert_rejected
@@ -98,6 +101,22 @@ class TestPipelineParallel(Split):
         assert [len(c.output) for c in completions] == [new_tokens] * 2
         assert any(c.meta["num_retractions"] for c in completions)
         assert_matches(Reference(server.model), completions, FLOAT32)
+        server.assert_idle()
+
+    def test_an_update_in_a_retracting_pause(self, server, trainer):
+        """A prompt's chunks are in both micro-batches. The answer is not from a mix of KV."""
+        old, rng = Reference(server.model), random.Random(0)
+        newer = trainer.save(trainer.tensors(2))
+        with slowed(server), ThreadPoolExecutor() as pool:
+            running = Running(server, random_prompt(rng, 9), 12)
+            long = pool.submit(server.generate, random_prompt(rng, 250), 2, -1)
+            time.sleep(0.2)
+            assert server.post("/pause_generation", {"mode": "retract"}).ok
+            assert_accepted(trainer.from_path(newer))
+            assert server.post("/continue_generation", {}).ok
+            assert len(running.result().output) == 12
+        gaps = [gap(each, [long.result()]) for each in (old, Reference(newer))]
+        assert min(gaps).within(FLOAT32), gaps
         server.assert_idle()
 
     def test_update_group_is_refused(self, server):

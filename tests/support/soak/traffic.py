@@ -43,7 +43,7 @@ class Traffic:
         self.scored, self.adapters = True, [None, *adapters]
         takes_last = Version(info["version"]) < Version("0.5.22")  # later schemas lack it
         self.states = STATES if takes_last else {False: 9, True: 3}
-        self.carrier_tokens = min(3 * chunk, self.longest_prompt - 4 * page - 16)
+        self.carrier_tokens = min(3 * chunk * info["pp_size"], self.longest_prompt - 4 * page - 16)
         self.has_states = info["enable_return_hidden_states"] and info["pp_size"] == 1
         self.has_riders = info["enable_mixed_chunk"] and self.carrier_tokens >= 2 * chunk
         self.replica = 0 if info["dp_size"] > 1 else None  # for turns that must meet

@@ -124,3 +124,10 @@ HOOKS.add(
     "scheduler.penalties:before_sampling",
     "Penalties come before the grammar and the bias.",
 )
+HOOKS.add(
+    "after",
+    f"{SCHEDULER}.get_next_batch_to_run",
+    "self, running_batch, last_batch",
+    "scheduler.full_pool:forget_merged_prefill",
+    "If all of a micro-batch is retracted, its last prefill would join it again without slots.",
+)

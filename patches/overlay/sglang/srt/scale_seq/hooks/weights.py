@@ -149,3 +149,10 @@ HOOKS.add(
     "weights.gate:hold_queue",
     "After a pause, retracted requests would run on released memory or on half an update.",
 )
+HOOKS.add(
+    "around",
+    f"{SCHEDULER}.pause_generation",
+    {"<1.0.1": "self, recv_req"},
+    "weights.pausing:let_stages_finish",
+    "sglang would retract requests that another micro-batch is running, and die of it.",
+)

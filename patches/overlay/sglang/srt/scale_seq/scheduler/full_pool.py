@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from sglang.srt.disaggregation.decode import DecodePreallocQueue
     from sglang.srt.managers.schedule_batch import ScheduleBatch
+    from sglang.srt.managers.scheduler import Scheduler
 
 
 def retracts_last(batch: ScheduleBatch, kept: list[int]) -> bool:
@@ -27,3 +28,11 @@ def cap_reserve(
     """The free slots that a decode server wants before it resumes a request: at most the pool."""
     num_tokens, windows = proceed()
     return min(num_tokens, queue.max_total_num_tokens), windows
+
+
+def forget_merged_prefill(scheduler: Scheduler) -> None:
+    """A micro-batch's last prefill stays until it has another step, and is merged each time."""
+    if scheduler.server_args.pp_size > 1:
+        scheduler.last_mbs = [
+            None if each is scheduler.last_batch else each for each in scheduler.last_mbs
+        ]

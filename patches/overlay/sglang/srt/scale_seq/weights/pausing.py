@@ -56,3 +56,9 @@ def _settle(scheduler: Scheduler) -> None:
             compat.poll_prefetch(scheduler, req)
         if req.session is not None and req.session.streaming:
             compat.forget_borrowed_kv(req)
+
+
+def let_stages_finish(proceed: Callable[[], None], scheduler: Scheduler, message: Any) -> None:
+    """Before 1.0.1 a pipeline cannot pause. Its requests go on, and an update waits for them."""
+    if scheduler.server_args.pp_size == 1 or message.mode != "retract":
+        proceed()
