@@ -158,6 +158,9 @@ def test_a_run_goes_on_only_with_its_own_model(model, trained, tmp_path):
     other = write_checkpoint(tmp_path / "other", 2, seed=1)
     refusal = scale_seq("draft", other, trained[0], "--device", "cpu", code=2).output
     assert "holds the states of another model" in refusal
+    untrained = write_untrained(model, tmp_path / "untrained")
+    refusal = scale_seq("draft", model, trained[0], "--init", untrained, "--device", "cpu", code=2)
+    assert "started from another draft" in refusal.output
 
 
 @pytest.mark.slow

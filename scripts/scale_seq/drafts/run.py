@@ -71,7 +71,7 @@ class Run:
         self._prompts = Prompts(target.source.folder, rows)
         self._layout, self._given = self._choose_start(earlier)
         self._record = earlier or Record(
-            target.fingerprint(), self._layout.fields, self._given is not None
+            target.fingerprint(), self._layout.fields, start.fingerprint(self._given)
         )
         self._samples = Samples(work.states, target.config.vocab_size)
         held = sum(file.stat().st_size for file in work.states.glob("*.safetensors"))
@@ -132,12 +132,15 @@ class Run:
             raise work.unusable("holds the states of another model")
         if options.init:
             layout, tensors = start.given_draft(options.init, target, options.device)
-            if earlier and (earlier.config != layout.fields or not earlier.is_given):
+            if earlier and (earlier.config, earlier.init) != (
+                layout.fields,
+                start.fingerprint(tensors),
+            ):
                 raise work.unusable("is of a run that started from another draft")
             return layout, tensors
         if not earlier:
             return start.new_layout(target), None
-        if earlier.is_given and not work.checkpoint.exists():
+        if earlier.init and not work.checkpoint.exists():
             raise ToolError("This run began with --init, and has not trained yet. Give that again.")
         return Layout.read(earlier.config, target.config.num_hidden_layers), None
 
@@ -224,7 +227,7 @@ class Run:
         tensors = saved["tensors"] if saved else self._given
         if tensors is None:
             tensors = start.new_tensors(layout, target, self._samples.token_counts)
-        trainer = Trainer(layout, tensors, target, self._ranks, self._record.is_given)
+        trainer = Trainer(layout, tensors, target, self._ranks, bool(self._record.init))
         if saved:
             trainer.resume(saved)
         return trainer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -36,6 +37,11 @@ def given_draft(path: str, target: Target, device: str) -> tuple[Layout, Tensors
         raise ToolError(f"T{refusal.reasons[0][1:]}") from None
     assert files.eagle is not None
     return files.eagle, files.tensors()
+
+
+def fingerprint(tensors: Tensors | None) -> str | None:
+    first_row = tensors["fc.weight"][0].float().numpy() if tensors else None
+    return None if first_row is None else hashlib.sha256(first_row.tobytes()).hexdigest()
 
 
 def new_layout(target: Target) -> Layout:

@@ -27,7 +27,7 @@ _FORMAT = 1
 class Record:
     model: str  # its fingerprint
     config: dict[str, Any]  # the draft's
-    is_given: bool  # by --init
+    init: str | None  # the fingerprint of the draft that it started from
     format: int = _FORMAT
     start_seconds: float = 0  # of the last server
     generating_seconds: float = 0
