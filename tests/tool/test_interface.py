@@ -17,14 +17,16 @@ FLAGS = {
     "rebase": "--onto --from --dir --markdown --recheck --wheel --patches",
     "doctor": "model --target --gpu-memory --patches",
     "demo-model": "folder --streams",
+    "draft": "--minutes --data --init --disk --device",
 }
-MAKE_TARGETS = "help serve test test-all test-gpu test-gpu-8b soak bench lint ci rebase lock"
+MAKE_TARGETS = "help serve draft test test-all test-gpu test-gpu-8b soak bench lint ci rebase lock"
 # Every folder may also import the modules beside the folders, but for `cli`.
 MAY_IMPORT = {
     "stack": set(),
     "install": {"stack"},
     "rebase": {"stack", "install"},
     "models": {"stack", "install"},
+    "drafts": {"stack", "models", "serving"},
 }
 
 

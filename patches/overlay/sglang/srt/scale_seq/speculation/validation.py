@@ -9,6 +9,7 @@ from transformers import PretrainedConfig
 
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.compat.releases import within
+from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.speculation.drafts.eagle3 import formats
 from sglang.srt.speculative.spec_info import SpeculativeAlgorithm
 
@@ -48,6 +49,8 @@ def allow_adapters(proceed: Callable[[], None], server_args: ServerArgs) -> None
 def read_speculators(proceed: Callable[[], Any], model: str, _: bool, revision: str | None) -> Any:
     try:
         return proceed()
+    except Refused:
+        raise
     except ValueError:
         fields = PretrainedConfig.get_config_dict(model, revision=revision)[0]
         if not formats.is_speculators(fields):
