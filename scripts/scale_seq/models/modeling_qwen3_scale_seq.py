@@ -340,8 +340,8 @@ class Qwen3ScaleSeqForSequenceClassification(
 
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
         Qwen3PreTrainedModel.__init__(self, config)
-        self.model, self.num_labels = Qwen3ScaleSeqModel(config), config.num_labels
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=False)
+        self.model, self.num_labels = Qwen3ScaleSeqModel(config), config.num_labels or 0
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=False)
         self.post_init()
 
 
@@ -354,9 +354,9 @@ class Qwen3ScaleSeqForTokenClassification(
 
     def __init__(self, config: Qwen3ScaleSeqConfig) -> None:
         Qwen3PreTrainedModel.__init__(self, config)
-        self.model, self.num_labels = Qwen3ScaleSeqModel(config), config.num_labels
+        self.model, self.num_labels = Qwen3ScaleSeqModel(config), config.num_labels or 0
         rates = (getattr(config, name, None) for name in ("classifier_dropout", "hidden_dropout"))
         self.dropout = nn.Dropout(next((rate for rate in rates if rate is not None), 0.1))
         has_bias = getattr(config, "token_classification_bias", True)
-        self.score = nn.Linear(config.hidden_size, config.num_labels, bias=has_bias)
+        self.score = nn.Linear(config.hidden_size, self.num_labels, bias=has_bias)
         self.post_init()

@@ -131,3 +131,10 @@ HOOKS.add(
     "storage.keys:fetch_under_own_key",
     "A request with a key would fetch the pages of those without one.",
 )
+HOOKS.add(
+    "around",
+    "sglang.srt.mem_cache.allocator.swa:SWATokenToKVPoolAllocator.free_swa",
+    {">=0.5.18,<0.5.19": "self, free_index"},
+    "scheduler.windows.eviction:free_at_once",
+    "It would lose a window's old slots, and free those that have taken their place.",
+)

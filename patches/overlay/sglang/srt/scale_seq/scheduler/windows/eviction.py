@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sglang.srt.environ import envs
 from sglang.srt.scale_seq.compat.releases import within
@@ -35,3 +35,10 @@ def wait_for_whole_chunk(proceed: Callable[[], int], adder: PrefillAdder) -> int
     """The length of a shortened first chunk: none. Our window pool always has room in the end."""
     pools = adder.token_to_kv_pool_allocator.get_kvcache()
     return 0 if getattr(pools, "holds_any_request", False) else proceed()
+
+
+def free_at_once(proceed: Callable[[], None], allocator: Any) -> None:
+    """0.5.18 looks the slots up after a batch's results, when a node may have been given others."""
+    is_outside, allocator.is_not_in_free_group = allocator.is_not_in_free_group, True
+    proceed()
+    allocator.is_not_in_free_group = is_outside
