@@ -1,6 +1,5 @@
 """A window's slots that are freed while a batch's results are processed."""
 
-from importlib import metadata
 from unittest import mock
 
 import pytest
@@ -8,10 +7,11 @@ import torch
 
 from support.checkpoints import write_checkpoint
 from support.launching import resolve
+from support.release import release
 
 
 @pytest.mark.short
-@pytest.mark.skipif(metadata.version("sglang") != "0.5.18", reason="no other release defers this")
+@pytest.mark.skipif(release() != "0.5.18", reason="no other release defers this")
 def test_the_slots_that_replace_them_are_not_freed(tmp_path):
     from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 
