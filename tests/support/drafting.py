@@ -2,6 +2,7 @@
 
 import json
 import re
+import signal
 import subprocess
 
 from support import drafts, speculation, states
@@ -25,7 +26,13 @@ def start(*arguments, launcher=COMMAND):
     env = environment() | {"SGLANG_DISABLED_MODEL_ARCHS": unused_models()}
     command = [*launcher, "draft", *map(str, arguments)]
     return subprocess.Popen(
-        command, env=env, text=True, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        command,
+        env=env,
+        text=True,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        # A shell's background jobs inherit an ignored Ctrl-C.
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
 
 

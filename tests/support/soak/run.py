@@ -31,6 +31,7 @@ from support.soak.watchdog import STALL_SECONDS, watch
 
 CONCURRENCY = {"cpu": 24, "cuda": 48}
 WAVE_REQUESTS = {"cpu": 160, "cuda": 250}
+EVICTED_TOKENS = 36  # more than the longest prompt leaves of the pool, and worth loading back
 IDLE_POINTS = "idle points with every slot free or cached"
 LARGE_PASSES = f"prefills of over {LARGE_PASS_ROWS} rows"
 RIDERS = "tokens from mixed chunks, at least"
@@ -142,7 +143,9 @@ class _Run:
                 if server.info["hicache_storage_backend"]:
                     await self._noting_faults(self._play_around_a_flush(self.traffic.stored()))
         if server.info["enable_hierarchical_cache"]:
-            await self._noting_faults(self._play_around_an_eviction(self.traffic.stored()))
+            await self._noting_faults(
+                self._play_around_an_eviction(self.traffic.stored(EVICTED_TOKENS))
+            )
         if num_requests > SQUEEZE_REQUESTS and not events["retractions"]:
             await self._play_wave(self.traffic.squeeze())  # other traffic can delay a part of one
         for name, series in self.metrics.items():

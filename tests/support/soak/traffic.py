@@ -55,10 +55,10 @@ class Traffic:
             self.scored = not (self.info["enable_mixed_chunk"] and index % 2)
             yield self._wave(index, min(wave_requests, num_requests - start))
 
-    def stored(self):
+    def stored(self, tokens=9):
         """A turn whose pages outlast a flush."""
         return Conversation(
-            [Turn(random_prompt(self.rng, 2 * self.page + 9), 3, replica=self.replica)]
+            [Turn(random_prompt(self.rng, 2 * self.page + tokens), 3, replica=self.replica)]
         )
 
     def evicting(self):
