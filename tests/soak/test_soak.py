@@ -162,7 +162,7 @@ def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path, monkeypatch)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     options = ["--requests", "2", "--rounds", "2", "--seed", "5", "--keep", str(tmp_path)]
     result = subprocess.run(
-        [sys.executable, "-m", "support.soak", *options, "--", "--enable-torch-compile"],
+        [sys.executable, "-m", "support.soak", *options, "--", "--cpu-offload-gb=1"],
         cwd=Path(soak.__file__).parents[2],
         capture_output=True,
         text=True,
@@ -173,7 +173,7 @@ def test_each_failed_round_keeps_its_flags_log_and_faults(tmp_path, monkeypatch)
         (fault,) = json.loads((folder / "faults.json").read_text())["the round could not run"]
         (log,) = folder.glob("server-*.log")
         for text in (fault["summary"], log.read_text()):
-            assert "Hidden Decoding: --enable-torch-compile" in text
+            assert "Hidden Decoding: --cpu-offload-gb" in text
         command = (folder / "plan.txt").read_text().splitlines()[-1]
-        assert f"--seed 5 --rounds 2 --round {number} -- --enable-torch-compile" in command
+        assert f"--seed 5 --rounds 2 --round {number} -- --cpu-offload-gb=1" in command
         assert command in result.stderr
