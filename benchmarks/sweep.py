@@ -92,7 +92,7 @@ def _complete_points(report: Path) -> list[Point]:
             median_latency_ms=result["median_e2e_latency_ms"],
             p99_latency_ms=result["p99_e2e_latency_ms"],
         )
-        for result in map(json.loads, report.read_text().splitlines())
+        for result in map(json.loads, report.read_bytes().splitlines())
         if result["completed"] == _num_requests(result["max_concurrency"])
     ]
 

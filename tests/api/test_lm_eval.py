@@ -49,7 +49,7 @@ def run_lm_eval(server, folder):
 
     def samples(task):
         (file,) = folder.glob(f"out/*/samples_{task}_*.jsonl")
-        return sorted(map(json.loads, file.read_text().splitlines()), key=lambda s: s["doc_id"])
+        return sorted(map(json.loads, file.read_bytes().splitlines()), key=lambda s: s["doc_id"])
 
     (results,) = folder.glob("out/*/results_*.json")
     return json.loads(results.read_text())["results"], samples("choose"), samples("write")

@@ -1,11 +1,11 @@
 """A request is retracted at every decode step, so also before its prefill's result is read."""
 
-import json
 import random
 
 from support.checkpoints import write_checkpoint
 from support.parity import FLOAT32, assert_matches, random_prompt
 from support.reference import Reference
+from support.replies import events
 from support.server import Server
 
 EVERY_STEP = {"SGLANG_TEST_RETRACT": "1", "SGLANG_TEST_RETRACT_INTERVAL": "1"}
@@ -24,9 +24,9 @@ def test_every_request_keeps_its_own_log_probabilities(tmp_path):
 
         # A stream's first part carries the prompt's scores, so it must wait for them.
         body = {"model": "m", "prompt": ["a" * 20, "b" * 9, "c" * 13], "max_tokens": 5}
-        body |= {"echo": True, "logprobs": 0, "stream": True, "ignore_eos": True}
+        body |= {"echo": True, "logprobs": 0, "temperature": 0, "ignore_eos": True}
         scores = [0, 0, 0]
-        for line in server.post("/v1/completions", body).text.splitlines():
-            for choice in json.loads(line[6:])["choices"] if line.startswith("data: {") else ():
+        for event in events(server, "/v1/completions", body):
+            for choice in event["choices"]:
                 scores[choice["index"]] += len((choice["logprobs"] or {}).get("tokens", ()))
         assert scores == [25, 14, 18]
