@@ -16,6 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from sglang.srt.scale_seq.kernels import pdl
+from sglang.srt.scale_seq.rules import kv
 from sglang.srt.scale_seq.rules.cards import Card
 
 CARD = Card((int(sys.argv[1]), int(sys.argv[2])))
@@ -68,10 +69,11 @@ def backend_of(kind, head_dim, kv_dtype):
         vars(self).update(device=None, deterministic=False, num_sms=108, head_dim=head_dim)
         vars(self).update(num_heads=HEADS, num_kv_heads=KV_HEADS, page_rows=PAGE * STREAMS)
         vars(self).update(dtype=torch.bfloat16, kv_cache_dtype=kv_dtype, query_dtype=torch.bfloat16)
-        vars(self).update(num_streams=STREAMS, step_rows=STREAMS)
+        vars(self).update(num_streams=STREAMS, step_rows=STREAMS, page_size=PAGE)
+        self.slot_bytes = kv.slot_bytes(4, STREAMS * KV_HEADS, head_dim)
 
     with mock.patch.object(CascadeBackend, "__init__", set_sizes):
-        return kind(None)
+        return kind(SimpleNamespace(scale_seq_calibration=None))
 
 
 def attend(plan, head_dim, kv_dtype, num_requests, rows_each, window=None, q_dtype=torch.bfloat16):
@@ -96,7 +98,7 @@ def attention():
     attend(plan, 128, KV_DTYPES[0], 1, 4096, window=512)
 
     def cascade(batch):
-        return plan_cascade(plan, batch, ints(8), ints(8), PAGE * STREAMS, 2, 4)
+        return plan_cascade(plan, batch, ints(8), ints(8), PAGE * STREAMS, KV_HEADS, 2, 4)
 
     attend(cascade, 128, KV_DTYPES[0], 8, STREAMS)
 
@@ -112,6 +114,36 @@ def beside_fa3():
         attend(backend.plan, 128, KV_DTYPES[0], num_requests, STREAMS)
     attend(backend.plan_last_layer, 128, KV_DTYPES[0], 1, 4096)
     attend(rounded.plan_last_layer, 128, FP8, 1, 4096, q_dtype=FP8)
+
+
+def four_bits():
+    from sglang.srt.scale_seq.attention import fa3
+    from sglang.srt.scale_seq.int4.fa3 import Int4Fa3Backend
+    from sglang.srt.scale_seq.int4.triton import Int4TritonBackend
+    from sglang.srt.scale_seq.kernels.int4_attention import unpack_pages
+    from sglang.srt.scale_seq.kernels.int4_store import rotate_and_pack
+
+    for head_dim in (64, 128):
+        backend = backend_of(Int4TritonBackend, head_dim, torch.uint8)
+        attend(backend.plan, head_dim, torch.int16, 2, STREAMS)
+        attend(backend.plan, head_dim, torch.int16, 1, 4096, window=512)
+        cache = tuple(empty(2, 4, backend.slot_words, dtype=torch.int16))
+        rotate_and_pack(
+            empty(16, HEADS + 2 * KV_HEADS, head_dim),
+            tuple(empty(2, head_dim)),
+            1e-6,
+            empty(16, head_dim // 2, 2, dtype=torch.float32),
+            cache,
+            torch.zeros(2, dtype=torch.long),
+            empty(KV_HEADS, head_dim, dtype=torch.float32),
+            empty(2 * KV_HEADS + 1, head_dim, head_dim, dtype=torch.float16),
+            backend.layout,
+        )
+    if CARD.runs("fa3", "int4") and CARD.is_hopper:
+        with mock.patch.object(fa3, "import_fa3"):
+            backend = backend_of(Int4Fa3Backend, 128, torch.uint8)
+        attend(backend.plan_last_layer, 128, torch.int16, 1, 4096)
+        unpack_pages(cache, ints(4), 500, backend.layout, 128, torch.bfloat16)
 
 
 def around_attention():
@@ -167,6 +199,6 @@ def gemms():
 
 
 with on_the_card():
-    for launch in (attention, beside_fa3, around_attention, adapters, gemms):
+    for launch in (attention, beside_fa3, four_bits, around_attention, adapters, gemms):
         launch()
 print(json.dumps(shared_bytes))

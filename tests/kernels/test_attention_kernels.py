@@ -170,7 +170,9 @@ def test_cascade_equals_plain_attention(device, dtype, assert_close, seed, num_p
     q, cache, out = random_inputs(batch, next(fresh), page_size * streams, device, dtype)
     leaders, depths, saved = find(batch, page_size * streams, streams)
     assert saved.sum() > 0
-    plan_cascade(plan, batch, leaders, depths, page_size * streams, num_parts, seats)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, KV_HEADS, num_parts, seats)(
+        q, cache, out
+    )
     assert_close(out, plain_attention(q, cache, batch))
 
 
@@ -181,7 +183,7 @@ def test_kv_scales_are_undone(device, dtype, assert_close, way):
     scales = torch.tensor([0.3, 0.007], device=device)
     stored = tuple((pool / scale).to(dtype) for pool, scale in zip(cache, scales, strict=True))
     if way == "cascade":
-        attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, 2, 4)
+        attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, KV_HEADS, 2, 4)
     else:
         attend = (
             plan(batch, num_splits=2, split_rows=ints(32, device))
@@ -202,7 +204,7 @@ def test_cascade_over_chains_that_cross_a_page(device, dtype, assert_close):
     q, cache, out = random_inputs(batch, 11, page_size * streams, device, dtype)
     leaders, depths, _ = find(batch, page_size * streams, chain * streams)
     assert depths[2:].tolist() == [0, 2]
-    plan_cascade(plan, batch, leaders, depths, page_size * streams, 2, 2)(q, cache, out)
+    plan_cascade(plan, batch, leaders, depths, page_size * streams, KV_HEADS, 2, 2)(q, cache, out)
     assert_close(out, plain_attention(q, cache, batch))
 
 

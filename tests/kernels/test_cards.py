@@ -35,14 +35,15 @@ def test_the_kernels_compile_and_fit(capability):
 
 
 def test_no_kernel_is_left_out():
-    """A kernel is a Triton function that no other one calls."""
+    """A kernel is a Triton function that returns nothing, and that no other one calls."""
     defined, called = {}, set()
     for file in (ROOT / "patches/overlay").rglob("*.py"):
         for node in ast.parse(file.read_text()).body:
             if any(
                 "triton.jit" in ast.unparse(each) for each in getattr(node, "decorator_list", ())
             ):
-                defined[f"{file.stem}.{node.name}"] = node.name
+                if ast.unparse(node.returns) == "None":
+                    defined[f"{file.stem}.{node.name}"] = node.name
                 called |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
     assert {path for path, name in defined.items() if name not in called} == set(
         shared_bytes("9.0")

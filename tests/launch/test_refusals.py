@@ -33,6 +33,8 @@ ALLOWED_ON_GPU = [
     "--quantization fp8",
     "--kv-cache-dtype fp8_e4m3",
     "--kv-cache-dtype fp8_e5m2",
+    "--kv-cache-dtype int4",
+    "--kv-cache-dtype int4 --attention-backend triton --enable-hierarchical-cache",
     "--enable-hierarchical-cache --hicache-size 1",
     "--enable-hierarchical-cache --hicache-ratio 3",
     "--enable-deterministic-inference",

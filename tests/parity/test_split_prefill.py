@@ -46,7 +46,9 @@ class Prefill:
             dtype=torch.float32,
             kv_cache_dtype=torch.float32,
             page_size=1,
-            token_to_kv_pool=SimpleNamespace(head_num=heads, get_kv_buffer=self.kv.__getitem__),
+            token_to_kv_pool=SimpleNamespace(
+                head_num=heads, head_dim=config.head_dim, get_kv_buffer=self.kv.__getitem__
+            ),
             req_to_token_pool=SimpleNamespace(req_to_token=slots),
         )
         self.batch = ForwardBatch(

@@ -35,7 +35,7 @@ def soak(chosen, number, folder, num_requests, flags=()):
 def test_the_set_is_small_and_has_every_allowed_pair(device):
     candidates = pairs.soaked(device)
     sets = pairs.covering_sets(candidates)
-    assert len(sets) <= 12 and all(pairs.fit_together(set(each)) for each in sets)
+    assert len(sets) <= 15 and all(pairs.fit_together(set(each)) for each in sets)
     met = {frozenset(pair) for each in sets for pair in itertools.combinations(each, 2)}
     assert met == set(map(frozenset, pairs.allowed_pairs(candidates)))
     assert frozenset((features.SPECULATION, features.LORA)) in met

@@ -1,6 +1,5 @@
 """An attention backend without a server, with the heads and pages of the 8B shape at n=8."""
 
-import importlib
 from types import SimpleNamespace
 
 import torch
@@ -30,7 +29,7 @@ def attend(name, q, cache, slots, lengths, new_tokens):
 
 
 def _make_backend(name, dtype, req_to_token):
-    from sglang.srt.scale_seq.attention.choice import BACKENDS
+    from sglang.srt.scale_seq.attention.choice import backend_class
 
     config = SimpleNamespace(
         rows_per_token=STREAMS,
@@ -47,9 +46,7 @@ def _make_backend(name, dtype, req_to_token):
         dtype=dtype,
         kv_cache_dtype=dtype,
         page_size=PAGE,
-        token_to_kv_pool=SimpleNamespace(head_num=STREAMS * KV_HEADS),
+        token_to_kv_pool=SimpleNamespace(head_num=STREAMS * KV_HEADS, head_dim=HEAD_DIM),
         req_to_token_pool=SimpleNamespace(req_to_token=req_to_token),
     )
-    module, class_name = BACKENDS[name]
-    module = importlib.import_module(f"sglang.srt.scale_seq.attention.{module}")
-    return getattr(module, class_name)(runner)
+    return backend_class(name, dtype)(runner)

@@ -236,7 +236,7 @@ def test_checkout_names_a_patch_that_does_not_apply(mini):
 
 
 def test_series_figures(mini):
-    assert "2 from hooks/ (at most 10), 0 from fixes/" in mini.run("status", "--series-only")
+    assert "2 from hooks/ (at most 12), 0 from fixes/" in mini.run("status", "--series-only")
     assert "hunks" not in mini.run("status", mini.install("1.0"))
     (mini.patches / "fixes").mkdir()
     (mini.patches / "hooks/kv-pool.patch").rename(mini.patches / "fixes/kv-pool.patch")

@@ -11,12 +11,12 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple, TypeAlias
 
 from scale_seq.errors import ToolError
-from scale_seq.models.rules import budgets, cards, checkpoint, features, pool_split
+from scale_seq.models.rules import budgets, cards, checkpoint, features, kv, pool_split
 
 Config: TypeAlias = checkpoint.Config
 
 GIB = 2**30
-_BYTES_PER_VALUE = 2  # bfloat16. FP8 has half.
+_BYTES_PER_VALUE = 2  # bfloat16
 _CUDA_CONTEXT_GIB = 1.0  # What the driver and the CUDA context take before sglang looks.
 
 
@@ -31,10 +31,6 @@ class Flags:
     mem_fraction_static: float | None = None
     swa_full_tokens_ratio: float | None = None
     disable_hybrid_swa_memory: bool = False
-
-    @property
-    def has_fp8_kv(self) -> bool:
-        return self.kv_cache_dtype.startswith("fp8")
 
     def __str__(self) -> str:
         """Those that were given, as the server takes them."""
@@ -79,9 +75,8 @@ def check_split(config: Config, tp_size: int) -> None:
 def kv_bytes_per_token(config: Config, flags: Flags = DEFAULTS) -> int:
     """On each card."""
     num_kv_heads = max(config.num_key_value_heads // flags.tp_size, 1)
-    values_per_row = config.num_hidden_layers * 2 * num_kv_heads * config.head_dim
-    value_bytes = 1 if flags.has_fp8_kv else _BYTES_PER_VALUE
-    return config.num_streams * values_per_row * value_bytes
+    bits, num_vectors = kv.bits_of(flags.kv_cache_dtype), config.num_streams * num_kv_heads
+    return config.num_hidden_layers * 2 * kv.slot_bytes(bits, num_vectors, config.head_dim)
 
 
 def host_table_bytes(config: Config) -> int:

@@ -9,10 +9,6 @@ from dataclasses import dataclass
 
 from scale_seq.errors import ToolError
 
-_QUERY = (
-    "--query-gpu=name,memory.total,compute_cap,driver_version",
-    "--format=csv,noheader,nounits",
-)
 _TIMEOUT_SECONDS = 20
 
 
@@ -27,12 +23,34 @@ class Gpu:
 def first_gpu() -> Gpu | None:
     """The first visible card, or None on a machine without one."""
     first_visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0].strip()
-    program = shutil.which("nvidia-smi")
-    if program is None or first_visible in ("", "-1"):
+    if first_visible in ("", "-1") or not shutil.which("nvidia-smi"):
         return None
+    answer = _ask(first_visible, "name,memory.total,compute_cap,driver_version")
+    try:
+        name, memory_mib, capability, driver = (part.strip() for part in answer.split(","))
+        return Gpu(name, float(memory_mib) / 1024, float(capability), driver)
+    except ValueError:
+        answer = answer.partition("\n")[0]
+        raise ToolError(
+            f"nvidia-smi answered {answer!r}. Check the NVIDIA driver and CUDA_VISIBLE_DEVICES."
+        ) from None
+
+
+def free_bytes(card: str) -> int:
+    """0 if nvidia-smi cannot tell."""
+    answer = _ask(card, "memory.free") if shutil.which("nvidia-smi") else ""
+    return int(answer) * 2**20 if answer.isdigit() else 0
+
+
+def _ask(card: str, fields: str) -> str:
     try:
         done = subprocess.run(
-            [program, f"--id={first_visible}", *_QUERY],
+            [
+                "nvidia-smi",
+                f"--id={card}",
+                f"--query-gpu={fields}",
+                "--format=csv,noheader,nounits",
+            ],
             capture_output=True,
             text=True,
             timeout=_TIMEOUT_SECONDS,
@@ -40,11 +58,4 @@ def first_gpu() -> Gpu | None:
         )
     except subprocess.TimeoutExpired:
         raise ToolError("nvidia-smi did not answer. Check the NVIDIA driver.") from None
-    try:
-        name, memory_mib, capability, driver = (part.strip() for part in done.stdout.split(","))
-        return Gpu(name, float(memory_mib) / 1024, float(capability), driver)
-    except ValueError:
-        answer = (done.stdout or done.stderr).strip().partition("\n")[0]
-        raise ToolError(
-            f"nvidia-smi answered {answer!r}. Check the NVIDIA driver and CUDA_VISIBLE_DEVICES."
-        ) from None
+    return (done.stdout or done.stderr).strip()

@@ -13,7 +13,7 @@ from scale_seq.models.capacity import GIB, Config, Estimate, Flags, Host, Pools
 from scale_seq.models.checks import NUMPY, count_tensors, has_copied_tables, read_config, reporting
 from scale_seq.models.diagnosis import FAIL, OK, WARN, Diagnosis
 from scale_seq.models.quantised import check_quantised
-from scale_seq.models.rules import cards, checkpoint, features
+from scale_seq.models.rules import cards, checkpoint, features, kv
 
 _LONGER_CONTEXT = "SGLANG_ALLOW_OVERWRITE_LONGER_CONTEXT_LEN"
 _CPU_LAUNCH = (
@@ -98,6 +98,8 @@ def _check_flags(diagnosis: Diagnosis, config: Config, flags: Flags, host: Host)
             f"{' or '.join(map(str, sorted(cards.HEAD_SIZES)))}. Serve it with --device cpu."
         )
     checkpoint.check_launch(config, flags.quantization)
+    if flags.kv_cache_dtype == kv.INT4 and (problem := kv.int4_refusal(config.head_dim)):
+        raise ToolError(problem)
     refusals = features.refusals(host.launch(config, flags))
     for refusal in refusals:
         hint = " To size it for a GPU, give --gpu-memory GIB." * ("on cpu" in refusal)

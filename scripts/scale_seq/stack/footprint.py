@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from scale_seq.stack.patch import FIXES
 from scale_seq.stack.series import Series
 
-MAX_HOOK_HUNKS = 10
+MAX_HOOK_HUNKS = 12
 
 
 @dataclass(frozen=True)

@@ -30,14 +30,18 @@ def allowed_pairs(candidates):
 
 
 def covering_sets(candidates):
-    """Greedily: a pair that is still missing, and then each feature that adds another."""
-    missing, sets = allowed_pairs(candidates), []
+    """Greedily: a pair that is still missing, and then each feature that adds another.
+
+    4-bit KV has a loose tolerance, so all pairs without it also occur in a set without it.
+    """
+    missing, sets = sorted(allowed_pairs(candidates), key=lambda pair: features.INT4_KV in pair), []
     while missing:
         chosen = with_needs(missing[0])
         while fitting := [
             (sum(pair <= larger for pair in missing), -place, larger)
             for place, each in enumerate(candidates)
-            if each not in chosen and fit_together(larger := with_needs({*chosen, each}))
+            if each not in {*chosen, features.INT4_KV}
+            and fit_together(larger := with_needs({*chosen, each}))
         ]:
             count, _, larger = max(fitting, key=lambda entry: entry[:2])
             if count == sum(pair <= chosen for pair in missing):

@@ -90,6 +90,7 @@ LARGE_PASS_ROWS = 256
 # Sharp attention amplifies FP8's rounding. Among a soak's many values, the reference itself would
 # then exceed the tolerance if it only computed in bfloat16.
 SOFTER = {"qk_norm_gain": 0.7}
+_ROUNDING = {features.FP8_WEIGHTS, features.FP8_KV, features.INT4_KV}
 
 
 @dataclass
@@ -132,7 +133,7 @@ def plan_for(chosen, seed, number, device, streams=None, fixed_flags=()):
         decks |= FILES
     if features.MIXED_CHUNKS in chosen:
         decks["--chunked-prefill-size"] = [32]
-    if {features.FP8_WEIGHTS, features.FP8_KV} & set(chosen):  # errors grow with EAGLE3's 8 layers
+    if _ROUNDING & set(chosen):  # errors grow with EAGLE3's 8 layers
         decks["--speculative-algorithm"] = ["NGRAM", "STANDALONE"]
     if features.QUANTISED in chosen:
         decks["--speculative-algorithm"] = ["NGRAM"]
@@ -179,6 +180,8 @@ def draw_plan(
         drawn |= {name: _deal(deck, f"{seed} {name}", number - 1) for name, deck in WINDOWS.items()}
         first_layer = drawn.pop("first layer with the window")
         config = window(drawn.pop("window rows"), max_window_layers=first_layer)
+    if fixed.kv_cache_dtype == "int4":
+        config |= SOFTER
     drawn_streams = drawn.pop("streams")
     streams = streams or drawn_streams
     if device == "cuda" and number % 2:

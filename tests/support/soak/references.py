@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from support import fp8, quantised
+from support import fp8, int4, quantised
 from support.parity import BFLOAT16, FLOAT32
 
 
@@ -19,7 +19,11 @@ def _rounds(server):
 
 
 def tolerance(server):
-    return FLOAT32 if server.device == "cpu" else fp8.FP8 if any(_rounds(server)) else BFLOAT16
+    weights, kv = _rounds(server)
+    if server.info["kv_cache_dtype"] == "int4":
+        on_gpu = int4.WITH_FP8_WEIGHTS if weights else int4.ON_GPU
+        return int4.ON_CPU if server.device == "cpu" else on_gpu
+    return FLOAT32 if server.device == "cpu" else fp8.FP8 if weights or kv else BFLOAT16
 
 
 def as_served(server, reference, adapter=None):
@@ -28,6 +32,8 @@ def as_served(server, reference, adapter=None):
         fp8.round_weights(reference)
     if kv:
         fp8.round_kv(reference, torch.float8_e4m3fn, server.info["attention_backend"] == "fa3")
+    if server.info["kv_cache_dtype"] == "int4":
+        int4.round_kv(reference, int4.calibrate(reference, server.info["context_length"]))
     if adapter:
         (adapter.put_beside if weights else adapter.merge)(reference)
     return reference

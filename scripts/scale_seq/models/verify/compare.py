@@ -53,7 +53,8 @@ def compare(model: str, server: Server, num_tokens: int, seed: int) -> Report:
         report.difference = f"the server has a token {largest_id}, beyond the checkpoint's last."
         return report
 
-    exact, rounded = score(source, transcript, precision)
+    context = info.get("context_length") or source.config.context_tokens
+    exact, rounded, report.cost = score(source, transcript, precision, context)
     if not (exact.isfinite().all() and rounded.isfinite().all()):
         raise ToolError(f"{model} gives scores that are not numbers. Check its weights for NaN.")
     served = torch.tensor([entry.logprob for entry in transcript.scores])

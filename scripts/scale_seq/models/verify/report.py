@@ -20,6 +20,19 @@ class Gap(NamedTuple):
         return {f"{key}_gap": x if math.isfinite(x) else None for key, x in self._asdict().items()}
 
 
+class Cost(NamedTuple):
+    """What a server's quantisation does to the model, on the tokens that were compared."""
+
+    kl_divergence: float
+    same_top_token: float  # a share
+
+    def __str__(self) -> str:
+        return (
+            f"On these random tokens, this precision costs a KL divergence of "
+            f"{self.kl_divergence:.2g}, and keeps {self.same_top_token:.0%} of the top tokens."
+        )
+
+
 class Phase(NamedTuple):
     num_scores: int
     gap: Gap
@@ -35,6 +48,7 @@ class Report:
     tolerance: Gap = Gap(0.0, 0.0)
     phases: dict[str, Phase] = field(default_factory=dict)
     num_reused_tokens: int = 0
+    cost: Cost | None = None
     notes: list[str] = field(default_factory=list)
 
     @property
@@ -56,6 +70,7 @@ class Report:
                 for name, phase in self.phases.items()
             },
             "reused_tokens": self.num_reused_tokens,
+            "cost": self.cost and self.cost._asdict(),
             "notes": self.notes,
         }
 
@@ -67,6 +82,7 @@ class Report:
             rows = [(name, str(count), gap) for name, (count, gap) in self.phases.items()]
             for name, count, gap in [*rows, ("tolerance", "", self.tolerance)]:
                 lines.append(f"  {name:14}{count:>8}{gap.mean:12.2g}{gap.worst:12.2g}")
+        lines += [str(self.cost)] if self.cost else []
         return "\n".join([*lines, *(f"Note: {note}" for note in self.notes), self._verdict()])
 
     def _largest(self) -> Gap:

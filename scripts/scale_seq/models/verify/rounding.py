@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from scale_seq.errors import ToolError
+from scale_seq.models.rules import kv
 
 _DTYPES = {
     "float": torch.float32,
@@ -39,7 +40,7 @@ class Precision:
             if info.get(key) not in (None, "auto")
         }
         for key, value in given.items():
-            if value not in _DTYPES:
+            if value not in _DTYPES and (key, value) != ("kv_cache_dtype", kv.INT4):
                 raise ToolError(
                     f"No tolerance is known for a server with --{key.replace('_', '-')} {value}. "
                     "Verify one that is launched without it."
@@ -49,7 +50,7 @@ class Precision:
     @property
     def is_exact(self) -> bool:
         used = filter(None, (self.dtype, self.quantization, self.kv_cache_dtype))
-        return all(_DTYPES[name] == torch.float32 for name in used)
+        return all(_DTYPES.get(name) == torch.float32 for name in used)
 
     def round(self, x: torch.Tensor) -> torch.Tensor:
         return _round(x, self.dtype)

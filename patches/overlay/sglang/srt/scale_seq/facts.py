@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 
 from sglang.srt.scale_seq import switches
+from sglang.srt.scale_seq.rules import kv
 from sglang.srt.scale_seq.rules.cards import Card
 from sglang.srt.scale_seq.rules.features import Launch
 from sglang.srt.utils import is_cpu
@@ -14,6 +15,8 @@ from sglang.srt.utils import is_cpu
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
+
+INT4_POOL = torch.uint8  # the `kv_cache_dtype` of a runner with 4-bit KV
 
 
 def launch_of(args: ServerArgs, model_config: ModelConfig) -> Launch:
@@ -31,3 +34,10 @@ def card_of(args: ServerArgs) -> Card | None:
     if args.device != "cuda":
         return None
     return Card(torch.cuda.get_device_capability(args.base_gpu_id))
+
+
+def slot_bytes(model_config: ModelConfig, tp_size: int, pool_dtype: torch.dtype) -> int:
+    """A token's K, or its V, in one layer and on one rank."""
+    num_vectors = model_config.rows_per_token * model_config.get_num_kv_heads(tp_size)
+    bits = 4 if pool_dtype == INT4_POOL else 8 * pool_dtype.itemsize
+    return kv.slot_bytes(bits, num_vectors, model_config.head_dim)

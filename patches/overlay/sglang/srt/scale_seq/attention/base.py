@@ -17,14 +17,18 @@ import torch
 
 from sglang.srt.scale_seq.attention.window import WindowLayers
 from sglang.srt.scale_seq.compat.attention import AttentionBackend
+from sglang.srt.scale_seq.facts import slot_bytes
 from sglang.srt.scale_seq.kernels.page_table import fill_page_table
+from sglang.srt.scale_seq.kernels.paged_attention import WIDE, Layout
+from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
 
 if TYPE_CHECKING:
     from sglang.srt.layers.radix_attention import RadixAttention
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.scale_seq.model.layer import RowAttention
 
-# K and V: [pages, page rows, kv_heads, head_dim]
+# K and V: [pages, page rows, kv_heads, head_dim], unless a backend has a layout of its own
 Cache = tuple[torch.Tensor, torch.Tensor]
 # What a layer's K and V were divided by as they were stored in FP8: float32, [2]
 Scales = torch.Tensor | None
@@ -59,6 +63,10 @@ class RowBatch:
 
 
 class RowBackend(AttentionBackend):
+    # For `paged_attention`.
+    layout: Layout | None = None
+    wide_tiling = WIDE
+
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__()
         config, tp_size = runner.model_config, runner.server_args.tp_size
@@ -73,8 +81,10 @@ class RowBackend(AttentionBackend):
         self.deterministic = runner.server_args.enable_deterministic_inference
         self.token_to_kv_pool = runner.token_to_kv_pool
         self.req_to_token_pool = runner.req_to_token_pool
-        if self.token_to_kv_pool.head_num != self.num_streams * self.num_kv_heads:
-            raise RuntimeError(f"{type(self.token_to_kv_pool).__name__} has no wide slots")
+        self.slot_bytes = slot_bytes(config, tp_size, self.kv_cache_dtype)
+        pool = getattr(self.token_to_kv_pool, "full_kv_pool", self.token_to_kv_pool)
+        if pool.head_num * pool.head_dim * self.kv_cache_dtype.itemsize != self.slot_bytes:
+            raise RuntimeError(f"{type(pool).__name__} has no wide slots")
         window = getattr(config, "row_window", None)  # a draft has none
         self.window = WindowLayers(self, window) if window else None
         self.attend_last: Attend | None = None
@@ -86,6 +96,11 @@ class RowBackend(AttentionBackend):
     def plan_step(self, batch: RowBatch, cascade: bool) -> Attend:
         """As `plan`, for a decode step."""
         return self.plan(batch)
+
+    def plan_eagerly(self, batch: RowBatch, forward_batch: ForwardBatch) -> Attend:
+        """For a prefill, or a decode step that has no graph."""
+        cascade = forward_batch.forward_mode.is_decode() and self.chooses_cascade(batch)
+        return self.plan_step(batch, cascade)
 
     def plan_last_layer(self, batch: RowBatch) -> Attend | None:
         """Only the last stream leaves that layer, so a backend may have a quicker way for it."""
@@ -107,6 +122,31 @@ class RowBackend(AttentionBackend):
         k, v = self.token_to_kv_pool.get_kv_buffer(layer_id)
         return k.view(shape), v.view(shape)
 
+    def pages(self, layer_id: int) -> Cache:
+        shape = (-1, self.page_rows, self.num_kv_heads, self.head_dim)
+        k, v = self.token_to_kv_pool.get_kv_buffer(layer_id)
+        return k.view(shape), v.view(shape)
+
+    def store(
+        self,
+        layer: RowAttention,
+        qkv: torch.Tensor,  # [rows, heads + 2 * kv_heads, head_dim]
+        rotations: torch.Tensor,
+        forward_batch: ForwardBatch,
+    ) -> torch.Tensor:
+        """Apply the norms and RoPE, write K and V to the pass's slots, and return Q."""
+        layer_id = layer.attn.layer_id
+        return rotate_and_store(
+            qkv,
+            (layer.q_norm.weight, layer.k_norm.weight),
+            layer.q_norm.variance_epsilon,
+            rotations,
+            self.slots(layer_id),
+            self.new_slots(layer_id, forward_batch),
+            self.query_dtype,
+            layer.attn.kv_scales,
+        )
+
     def new_slots(self, layer_id: int, forward_batch: ForwardBatch) -> torch.Tensor:
         """Which of a layer's slots take this pass's tokens."""
         if self.window and layer_id in self.window.layers:
@@ -125,8 +165,8 @@ class RowBackend(AttentionBackend):
 
     def init_forward_metadata(self, forward_batch: ForwardBatch) -> None:
         batch = self.describe(forward_batch)
-        cascade = forward_batch.forward_mode.is_decode() and self.chooses_cascade(batch)
-        self.attend, self.attend_last = self.plan_step(batch, cascade), self.plan_last_layer(batch)
+        self.attend = self.plan_eagerly(batch, forward_batch)
+        self.attend_last = self.plan_last_layer(batch)
         if self.window:
             self.window.plan_eagerly(batch, forward_batch)
 
@@ -164,13 +204,11 @@ class RowBackend(AttentionBackend):
         if out is None:
             out = torch.empty_like(q, dtype=self.dtype)
         rows = (-1, self.num_heads, self.head_dim)
-        pages = (-1, self.page_rows, self.num_kv_heads, self.head_dim)
-        keys, values = self.token_to_kv_pool.get_kv_buffer(layer.layer_id)
         scales = () if layer.kv_scales is None else (layer.kv_scales,)  # only with an FP8 pool
         attend = (layer.is_last and self.attend_last) or self.attend
         if self.window and layer.layer_id in self.window.layers:
             attend = self.window.attend
-        attend(q.view(rows), (keys.view(pages), values.view(pages)), out.view(rows), *scales)
+        attend(q.view(rows), self.pages(layer.layer_id), out.view(rows), *scales)
         return out
 
     forward_decode = forward_extend

@@ -40,6 +40,7 @@ def plan_cascade(
     leaders: torch.Tensor,
     depths: torch.Tensor,
     page_rows: int,
+    num_kv_heads: int,
     num_parts: int,
     tile_requests: int,
 ) -> Attend:
@@ -86,11 +87,11 @@ def plan_cascade(
     attend_prefixes, attend_tails = plan(prefixes), plan(tails)
 
     def attend(q: torch.Tensor, cache: Cache, out: torch.Tensor, *scales: torch.Tensor) -> None:
-        packed = pack_queries(q, cache[0].shape[2], packing)
+        packed = pack_queries(q, num_kv_heads, packing)
         prefix_out = torch.empty_like(packed, dtype=out.dtype)
         prefix_lse = attend_prefixes(packed, cache, prefix_out, *scales)
         tail_lse = attend_tails(q, cache, out, *scales)
-        merge_prefix(out, tail_lse, prefix_out, prefix_lse, cache[0].shape[2], packing)
+        merge_prefix(out, tail_lse, prefix_out, prefix_lse, num_kv_heads, packing)
 
     return attend
 
@@ -106,8 +107,8 @@ class CascadeBackend(RowBackend):
         self.may_cascade = mode != "off" and shares_pages and not self.deterministic
         if self.window:  # only the other layers cascade
             self.may_cascade &= len(self.window.layers) < runner.model_config.num_hidden_layers
-        row_bytes = 2 * self.num_kv_heads * self.head_dim * self.kv_cache_dtype.itemsize
-        self.min_saved_pages = 0 if mode == "on" else MIN_SAVED_BYTES / row_bytes / self.page_rows
+        page_bytes = 2 * self.slot_bytes * self.page_size
+        self.min_saved_pages = 0 if mode == "on" else MIN_SAVED_BYTES / page_bytes
         self.cascade_pays = mode == "on"
         self.has_announced = False
         self.leaders, self.depths = torch.zeros(
@@ -142,7 +143,14 @@ class CascadeBackend(RowBackend):
         tiles = -(-size // tile_requests) * -(-queries // _TILE_QUERIES)
         num_parts = min(max(self.num_sms // (tiles * self.num_kv_heads), 1), _MAX_PARTS)
         return plan_cascade(
-            self.plan, batch, leaders, depths, self.page_rows, num_parts, tile_requests
+            self.plan,
+            batch,
+            leaders,
+            depths,
+            self.page_rows,
+            self.num_kv_heads,
+            num_parts,
+            tile_requests,
         )
 
     def _survey(self, batch: RowBatch, announce: bool = True) -> None:

@@ -16,7 +16,7 @@ from sglang.srt.scale_seq.kernels.decode_attention import (
     StreamK,
     decode_attention,
 )
-from sglang.srt.scale_seq.kernels.paged_attention import WIDE, paged_attention
+from sglang.srt.scale_seq.kernels.paged_attention import paged_attention
 from sglang.srt.scale_seq.kernels.pdl import is_hopper_or_later
 
 if TYPE_CHECKING:
@@ -38,11 +38,13 @@ class Fa3Backend(CascadeBackend):
         """FA3 has no mask for every n-th row. Our kernel has, but needs tiles to fill the GPU."""
         if not self.takes_shortcuts or self.num_streams < 4 or batch.max_q_rows < _LONG_PASS_ROWS:
             return None
-        return batch.bind(paged_attention, tiling=WIDE, stride=self.num_streams)
+        return batch.bind(
+            paged_attention, tiling=self.wide_tiling, layout=self.layout, stride=self.num_streams
+        )
 
     def plan(self, batch: RowBatch) -> Attend:
         if not (stream_k := self._stream_k(batch)):
-            return self._plan_fa3(batch)
+            return self.plan_fa3(batch)
         return functools.partial(
             decode_attention, page_table=batch.page_table, kv_rows=batch.kv_rows, stream_k=stream_k
         )
@@ -66,14 +68,14 @@ class Fa3Backend(CascadeBackend):
         # Shared pages come from L2, faster than one program an SM can use them.
         return StreamK(_STEP_KEYS, 2 * sms, num_stages=5)
 
-    def _plan_fa3(self, batch: RowBatch) -> Attend:
+    def plan_fa3(self, batch: RowBatch, causal: bool = True) -> Attend:
         num_sequences, num_pages = batch.page_table.shape
         shared = {
             "cache_seqlens": batch.kv_rows,
             "cu_seqlens_q": batch.q_starts,
             # FA3 loads a page in one piece only if a sequence may have more than a tile of queries.
             "max_seqlen_q": batch.max_q_rows * (2 if batch.packed_rows else 1),
-            "causal": True,
+            "causal": causal,
             "window_size": (batch.window_rows - 1, 0) if batch.window_rows else (-1, -1),
             # 0 lets FA3 split the keys. A cascade's prefixes come split already.
             "num_splits": 1 if batch.packed_rows or self.deterministic else 0,
@@ -84,7 +86,7 @@ class Fa3Backend(CascadeBackend):
             num_heads=self.num_heads * (batch.packed_rows or 1),
             num_heads_k=self.num_kv_heads,
             headdim=self.head_dim,
-            qkv_dtype=self.kv_cache_dtype,
+            qkv_dtype=self.query_dtype,
             page_size=self.page_rows,
             **shared,
         )

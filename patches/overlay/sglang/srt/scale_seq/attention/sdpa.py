@@ -12,6 +12,7 @@ from sglang.srt.scale_seq.attention.base import Attend, Cache, RowBackend, RowBa
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.forward_batch_info import ForwardBatch
+    from sglang.srt.scale_seq.model.layer import RowAttention
 
 _KEYS_A_CALL = 2**14  # sequences of one shape share a call, which copies their keys
 
@@ -35,12 +36,28 @@ class SdpaBackend(RowBackend):
 
         def attend(q: torch.Tensor, cache: Cache, out: torch.Tensor) -> None:
             for rows, pages, visible in groups:
-                k, v = (pool[pages].flatten(1, 2)[:, : visible.shape[1]] for pool in cache)
+                k, v = (x.flatten(1, 2)[:, : visible.shape[1]] for x in self.read(cache, pages))
                 queries, k, v = (x.to(q.dtype).transpose(1, 2) for x in (q[rows], k, v))
                 result = scaled_dot_product_attention(queries, k, v, visible, enable_gqa=True)
                 out[rows] = result.transpose(1, 2)
 
         return attend
+
+    def read(self, cache: Cache, pages: torch.Tensor) -> Cache:
+        return cache[0][pages], cache[1][pages]
+
+    def store(
+        self,
+        layer: RowAttention,
+        qkv: torch.Tensor,
+        rotations: torch.Tensor,
+        forward_batch: ForwardBatch,
+    ) -> torch.Tensor:
+        q, k, v = layer.rotated(qkv, rotations)
+        slots = self.new_slots(layer.attn.layer_id, forward_batch)
+        for pool, heads in zip(self.slots(layer.attn.layer_id), (k, v), strict=True):
+            pool[slots] = heads.reshape(-1, *pool.shape[1:])
+        return q
 
     def fill(
         self,

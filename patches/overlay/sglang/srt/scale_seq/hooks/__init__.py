@@ -7,6 +7,7 @@ text, and import only each other and `rules`.
 
 from . import (
     caches,
+    int4,
     lora,
     model,
     parsing,
@@ -30,6 +31,7 @@ HOOKS = (
     *speculation.HOOKS,
     *states.HOOKS,
     *lora.HOOKS,
+    *int4.HOOKS,
     *caches.HOOKS,
     *replicas.HOOKS,
 )

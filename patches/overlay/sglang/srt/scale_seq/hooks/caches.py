@@ -1,6 +1,6 @@
 """The hooks of the window pool, the host cache, stored pages and KV transfer."""
 
-from .row import EXECUTOR, MANAGERS, SCHEDULER, Table
+from .row import BUILDER, EXECUTOR, FLUSH, MANAGERS, SCHEDULER, WINDOW_POOLS, Table
 
 _TRANSFER = "sglang.srt.disaggregation.common.conn"
 
@@ -66,12 +66,8 @@ HOOKS.add(
 )
 HOOKS.add(
     "around",
-    "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator._build_hybrid_swa_kv_pool",
-    {
-        "<1.0.1": "self, *, full_max_total_num_tokens, swa_max_total_num_tokens, mha_pool_class",
-        ">=1.0.1": "self, *, full_max_total_num_tokens, swa_max_total_num_tokens, mha_pool_class, "
-        "hybrid_pool_class",
-    },
+    f"{BUILDER}._build_hybrid_swa_kv_pool",
+    WINDOW_POOLS,
     "scheduler.windows.pools:build_wide",
     "A slot of either pool must hold all the rows of its token.",
 )
@@ -113,7 +109,7 @@ HOOKS.add(
 HOOKS.add(
     "around",
     f"{SCHEDULER}.flush_cache",
-    {"<1.0.1": "self, empty_cache", ">=1.0.1": "self, empty_cache, *, pp_all_idle"},
+    FLUSH,
     "storage.guard:begin_if_flushed",
     "From here on, no cached KV is of older weights.",
 )

@@ -55,6 +55,7 @@ CONTROL = f"{MANAGERS}.tokenizer_control_mixin:TokenizerControlMixin"
 SCHEDULER = f"{MANAGERS}.scheduler:Scheduler"
 RUNNER = f"{EXECUTOR}.model_runner:ModelRunner"
 RESULTS = f"{COMPONENTS}.batch_result_processor:SchedulerBatchResultProcessor"
+BUILDER = "sglang.srt.mem_cache.kv_cache_configurator:KVCacheConfigurator"
 POOL_PRICING = f"{EXECUTOR}.pool_configurator:DefaultPoolConfigurator.__init__"
 WORKER = f"{MANAGERS}.tp_worker:BaseTpWorker"
 REQ = {"<1.0.1": f"{MANAGERS}.schedule_batch:Req", ">=1.0.1": f"{MANAGERS}.req:Req"}
@@ -64,3 +65,6 @@ NEXT_ROUND = {
     "<1.0.1": "self, tree_cache, cow_mamba",
     ">=1.0.1": "self, tree_cache, cow_mamba, *, defer_cow_slot",
 }
+FLUSH = {"<1.0.1": "self, empty_cache", ">=1.0.1": "self, empty_cache, *, pp_all_idle"}
+_POOLS = "self, *, full_max_total_num_tokens, swa_max_total_num_tokens, mha_pool_class"
+WINDOW_POOLS = {"<1.0.1": _POOLS, ">=1.0.1": f"{_POOLS}, hybrid_pool_class"}

@@ -31,18 +31,55 @@ NARROW = Tiling(queries=64, keys=64, num_warps=4, num_stages=3)
 WIDE = Tiling(queries=128, keys=128, num_warps=8, num_stages=3)
 
 
+class Layout(NamedTuple):
+    """How a pool holds K and V."""
+
+    accumulate: triton.JITFunction  # as `_accumulate`
+    finish: triton.JITFunction | None  # what the weighted sum of V then goes through
+    num_kv_heads: int
+    page_rows: int
+    slot_rows: int
+    slot_size: int  # in the pool's elements
+
+
+@triton.jit
+def page_of(
+    pages: tl.tensor, start: int, end_key: int, PAGE_ROWS: tl.constexpr, KEYS: tl.constexpr
+) -> tl.tensor:
+    """Of each key in the tile at `start`."""
+    if PAGE_ROWS % KEYS == 0:
+        page = tl.load(pages + start // PAGE_ROWS)
+    else:
+        key = start + tl.arange(0, KEYS)
+        page = tl.load(pages + key // PAGE_ROWS, key < end_key, other=0)
+    return page.to(tl.int64)
+
+
+@triton.jit
+def hide(
+    scores: tl.tensor, key: tl.tensor, last_visible: tl.tensor, WINDOW: tl.constexpr
+) -> tl.tensor:
+    scores = tl.where(key[None, :] <= last_visible[:, None], scores, -float("inf"))
+    if WINDOW:
+        scores = tl.where(key[None, :] > last_visible[:, None] - WINDOW, scores, -float("inf"))
+    return scores
+
+
 @triton.jit
 def _accumulate(
     state: tl.tuple,
     q: tl.tensor,
-    k_head: tl.tensor,
-    v_head: tl.tensor,
+    k_pool: tl.tensor,
+    v_pool: tl.tensor,
+    kv_head: int,
     pages: tl.tensor,
     first_key: int,
     end_key: int,
     last_visible: tl.tensor,
     scale: tl.tensor,
-    ROW_STRIDE: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
     PAGE_ROWS: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
     WINDOW: tl.constexpr,
@@ -50,19 +87,16 @@ def _accumulate(
 ) -> tl.tuple:
     """Fold the keys from `first_key` to `end_key` into a running softmax, in base 2."""
     peak, total, weighted = state
+    HEAD_DIM: tl.constexpr = q.shape[1]
+    feature = tl.arange(0, HEAD_DIM)[None, :]
+    k_head, v_head = k_pool + kv_head * HEAD_DIM + feature, v_pool + kv_head * HEAD_DIM + feature
     for start in range(first_key, end_key, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
-        if PAGE_ROWS % BLOCK_KEYS == 0:
-            page = tl.load(pages + start // PAGE_ROWS)
-        else:
-            page = tl.load(pages + key // PAGE_ROWS, key < end_key, other=0)
-        offsets = ((page.to(tl.int64) * PAGE_ROWS + key % PAGE_ROWS) * ROW_STRIDE)[:, None]
+        row = page_of(pages, start, end_key, PAGE_ROWS, BLOCK_KEYS) * PAGE_ROWS + key % PAGE_ROWS
+        offsets = (row * SLOT_SIZE)[:, None]
         scores = tl.dot(q, tl.trans(tl.load(k_head + offsets).to(q.dtype)))
         if MASKED:
-            scores = tl.where(key[None, :] <= last_visible[:, None], scores, -float("inf"))
-            if WINDOW:
-                is_near = key[None, :] > last_visible[:, None] - WINDOW
-                scores = tl.where(is_near, scores, -float("inf"))
+            scores = hide(scores, key, last_visible, WINDOW)
             v = tl.load(v_head + offsets, (key < end_key)[:, None], other=0.0)
         else:
             v = tl.load(v_head + offsets)
@@ -89,6 +123,10 @@ def _attend(
     lse: tl.tensor,
     table_stride: int,
     num_rows: int,
+    ACCUMULATE: tl.constexpr,
+    FINISH: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
     SCALE: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
@@ -133,7 +171,6 @@ def _attend(
     q = tl.load(queries + place, exists[:, None], other=0.0)
     if q.dtype.is_fp8():  # as FA3 takes them; the softmax's weights need more bits
         q = q.to(tl.bfloat16)
-    k_head, v_head = k_pool + kv_head * HEAD_DIM + feature, v_pool + kv_head * HEAD_DIM + feature
     pages = page_table + sequence.to(tl.int64) * table_stride
     state = (
         tl.full((BLOCK_QUERIES,), -1e30, tl.float32),  # finite, for a row that sees no key
@@ -146,17 +183,20 @@ def _attend(
     if WINDOW:  # the tiles that some of the queries have left behind
         seen_by_all = tl.cdiv(tl.maximum(tl.max(last_visible) - WINDOW + 1, 0), BLOCK_KEYS)
         seen_by_all = tl.minimum(tl.maximum(seen_by_all * BLOCK_KEYS, first_key), all_visible)
-        state = _accumulate(
+        state = ACCUMULATE(
             state,
             q,
-            k_head,
-            v_head,
+            k_pool,
+            v_pool,
+            kv_head,
             pages,
             first_key,
             seen_by_all,
             last_visible,
             scale,
-            KV_HEADS * HEAD_DIM,
+            KV_HEADS,
+            SLOT_ROWS,
+            SLOT_SIZE,
             PAGE_ROWS,
             BLOCK_KEYS,
             WINDOW,
@@ -164,17 +204,20 @@ def _attend(
         )
         first_key = seen_by_all
     for masked in tl.static_range(2):
-        state = _accumulate(
+        state = ACCUMULATE(
             state,
             q,
-            k_head,
-            v_head,
+            k_pool,
+            v_pool,
+            kv_head,
             pages,
             all_visible if masked else first_key,
             end_key if masked else all_visible,
             last_visible,
             scale,
-            KV_HEADS * HEAD_DIM,
+            KV_HEADS,
+            SLOT_ROWS,
+            SLOT_SIZE,
             PAGE_ROWS,
             BLOCK_KEYS,
             WINDOW,
@@ -182,6 +225,8 @@ def _attend(
         )
     peak, total, weighted = state
     result = weighted / tl.maximum(total, 1e-30)[:, None]
+    if FINISH is not None:
+        result = FINISH(result)
     if kv_scales is not None:
         result *= tl.load(kv_scales + 1)
     tl.store(
@@ -229,6 +274,7 @@ def paged_attention(
     kv_rows: torch.Tensor,  # [sequences]
     max_q_rows: int,
     tiling: Tiling,
+    layout: Layout | None = None,  # of a cache that is not shaped as above
     window_rows: int | None = None,  # the last keys that a query sees, its own included
     stride: int = 1,  # only the last of each `stride` queries attends, and gets a result
     num_splits: int = 1,
@@ -236,7 +282,10 @@ def paged_attention(
 ) -> torch.Tensor:
     """Fill `out`, and return the log of each softmax's denominator: [heads, rows]."""
     num_rows, num_heads, head_dim = q.shape
-    _, page_rows, num_kv_heads, _ = cache[0].shape
+    if layout is None:
+        _, page_rows, num_kv_heads, _ = cache[0].shape
+        layout = Layout(_accumulate, None, num_kv_heads, page_rows, 1, num_kv_heads * head_dim)
+    num_kv_heads = layout.num_kv_heads
     lse = q.new_empty(num_heads, num_rows, dtype=torch.float32)
     parts, part_lse = out, lse
     if split_rows is not None:
@@ -255,9 +304,13 @@ def paged_attention(
         part_lse,
         page_table.stride(0),
         num_rows,
+        ACCUMULATE=layout.accumulate,
+        FINISH=layout.finish,
+        SLOT_ROWS=layout.slot_rows,
+        SLOT_SIZE=layout.slot_size,
         SCALE=head_dim**-0.5 / math.log(2),
         KV_HEADS=num_kv_heads,
-        PAGE_ROWS=page_rows,
+        PAGE_ROWS=layout.page_rows,
         STRIDE=stride,
         WINDOW=window_rows or 0,
         BLOCK_QUERIES=tiling.queries,

@@ -10,6 +10,25 @@ _HEADS_PER_PROGRAM = 16
 
 
 @triton.jit
+def normed(
+    low: tl.tensor,
+    high: tl.tensor,
+    low_weight: tl.tensor,
+    high_weight: tl.tensor,
+    EPS: tl.constexpr,
+) -> tl.tuple:
+    """RMSNorm, of heads in two halves."""
+    squares = tl.sum(low * low + high * high, 1, keep_dims=True)
+    scale = tl.rsqrt(squares / (2 * low.shape[1]) + EPS)
+    return low * scale * low_weight, high * scale * high_weight
+
+
+@triton.jit
+def rotated(low: tl.tensor, high: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tuple:
+    return low * cos - high * sin, high * cos + low * sin
+
+
+@triton.jit
 def _rotate_and_store(
     qkv: tl.tensor,
     q_weight: tl.tensor | None,
@@ -52,10 +71,8 @@ def _rotate_and_store(
 
     low_normed, high_normed = low, high
     if q_weight is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / HEAD_DIM + EPS)
-        low_normed, high_normed = low * scale * low_weight, high * scale * high_weight
-    low_rotated = low_normed * cos - high_normed * sin
-    high_rotated = high_normed * cos + low_normed * sin
+        low_normed, high_normed = normed(low, high, low_weight, high_weight, EPS)
+    low_rotated, high_rotated = rotated(low_normed, high_normed, cos, sin)
 
     q_at = q_out + (row * HEADS + head) * HEAD_DIM + pair
     k_at = k_pool + (pool_row * KV_HEADS + head - HEADS) * HEAD_DIM + pair

@@ -13,7 +13,7 @@ from sglang.srt.scale_seq.disaggregation import flags as disaggregation
 from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.facts import card_of, launch_of
 from sglang.srt.scale_seq.launch.adjustments import GRAPH_BACKENDS, usable_backends
-from sglang.srt.scale_seq.rules import cards, features
+from sglang.srt.scale_seq.rules import cards, features, kv
 from sglang.srt.scale_seq.rules.flags import (
     PHASE_BACKENDS,
     accepted,
@@ -101,6 +101,8 @@ def of_flags(args: ServerArgs, model_config: ModelConfig) -> Reasons:
     for switch in _SWITCHES:
         yield from caught(switch)
     yield from disaggregation.refusals(args)
+    if args.kv_cache_dtype == kv.INT4 and (problem := kv.int4_refusal(model_config.head_dim)):
+        yield problem
     if card := card_of(args):
         yield from _of_card(args, model_config, card)
 
@@ -129,7 +131,7 @@ def _of_card(args: ServerArgs, model_config: ModelConfig, card: cards.Card) -> R
     if (head_dim := model_config.head_dim) not in cards.HEAD_SIZES:
         yield f"head_dim {head_dim} is not supported on a GPU; use --device cpu."
     slot_heads = model_config.rows_per_token * model_config.get_num_kv_heads(args.tp_size)
-    slot_bytes = slot_heads * head_dim * (1 if args.kv_cache_dtype.startswith("fp8") else 2)
+    slot_bytes = kv.slot_bytes(kv.bits_of(args.kv_cache_dtype), slot_heads, head_dim)
     if args.enable_hierarchical_cache and slot_bytes > _MAX_HOST_CACHE_KIB * 1024:
         yield (
             "--enable-hierarchical-cache is not supported when a token's K takes over "

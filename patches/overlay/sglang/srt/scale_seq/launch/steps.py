@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.config import labels_of
 from sglang.srt.scale_seq.disaggregation import flags as disaggregation
+from sglang.srt.scale_seq.errors import Refused
 from sglang.srt.scale_seq.facts import card_of, launch_of
 from sglang.srt.scale_seq.launch import adjustments, budgets, refusals
 from sglang.srt.scale_seq.lora import flags as lora
 from sglang.srt.scale_seq.model import files
-from sglang.srt.scale_seq.rules import checkpoint, features
+from sglang.srt.scale_seq.rules import checkpoint, features, kv
 from sglang.srt.scale_seq.speculation import flags as speculation
 from sglang.srt.scale_seq.states import settings as states
 from sglang.srt.scale_seq.switches import is_true
@@ -28,6 +29,8 @@ def prepare(server_args: ServerArgs) -> None:
     """Before sglang fills in its own defaults."""
     model_config = compat_args.model_config(server_args)
     if not model_config.is_scale_seq:
+        if compat_args.view(server_args).kv_cache_dtype == kv.INT4:
+            raise Refused("--kv-cache-dtype int4 is only for these models; use fp8_e4m3 or auto.")
         return
     given = compat_args.given_fields(server_args)
     if labels_of(model_config.hf_config):

@@ -19,7 +19,6 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.scale_seq.config import num_streams
-from sglang.srt.scale_seq.kernels.rotate_and_store import rotate_and_store
 from sglang.srt.scale_seq.model.projections import Projections
 from sglang.srt.scale_seq.model.rope import rotate
 
@@ -74,40 +73,20 @@ class RowAttention(nn.Module):
         self, qkv: torch.Tensor, rotations: torch.Tensor, forward_batch: ForwardBatch
     ) -> torch.Tensor:
         num_rows = len(qkv)
-        backend = get_attn_backend()
-        cache = backend.slots(self.attn.layer_id)
-        slots = backend.new_slots(self.attn.layer_id, forward_batch)
-        qkv = qkv.view(num_rows, -1, self.head_dim)  # [rows, heads + 2 * kv_heads, head_dim]
-        if qkv.is_cuda:
-            q = rotate_and_store(
-                qkv,
-                (self.q_norm.weight, self.k_norm.weight),
-                self.q_norm.variance_epsilon,
-                rotations,
-                cache,
-                slots,
-                backend.query_dtype,
-                self.attn.kv_scales,
-            )
-        else:
-            q = self._rotate_and_store(qkv, rotations, cache, slots)
+        q = get_attn_backend().store(
+            self, qkv.view(num_rows, -1, self.head_dim), rotations, forward_batch
+        )
         q = q.view(num_rows // self.num_streams, -1)  # [tokens, n * heads * head_dim]
         return self.attn(q, None, None, forward_batch, save_kv_cache=False).view(num_rows, -1)
 
-    def _rotate_and_store(
-        self,
-        qkv: torch.Tensor,
-        rotations: torch.Tensor,
-        cache: tuple[torch.Tensor, torch.Tensor],
-        slots: torch.Tensor,
-    ) -> torch.Tensor:
+    def rotated(
+        self, qkv: torch.Tensor, rotations: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+        """Q, K and V after the norms and RoPE, in plain torch."""
         num_kv_heads = self.qkv_proj.num_kv_heads
         q, k, v = qkv.split([self.qkv_proj.num_heads, num_kv_heads, num_kv_heads], dim=1)
-        k = rotate(self.k_norm.forward_native(k), rotations)
-        for pool, heads in zip(cache, (k, v), strict=True):
-            limit = torch.finfo(pool.dtype).max
-            pool[slots] = heads.clamp(-limit, limit).to(pool.dtype).view(-1, *pool.shape[1:])
-        return rotate(self.q_norm.forward_native(q), rotations)
+        q, k = self.q_norm.forward_native(q), self.k_norm.forward_native(k)
+        return rotate(q, rotations), rotate(k, rotations), v
 
 
 class RowLayer(nn.Module):

@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from .kv import INT4
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -88,13 +90,28 @@ FP8_WEIGHTS = Feature(
     "--quantization fp8",
     needs_gpu=True,
 )
-KV_DTYPE = _flag("another KV dtype", "kv_cache_dtype", off="auto", needs_gpu=True)
+BFLOAT16_KV = Feature(
+    "bfloat16 KV",
+    "--kv-cache-dtype bfloat16",
+    lambda launch: launch.flag("kv_cache_dtype") in ("bf16", "bfloat16"),
+    needs_gpu=True,
+)
 FP8_KV = Feature(
     "FP8 KV",
     "FP8 in --kv-cache-dtype",
     lambda launch: launch.flag("kv_cache_dtype", "").startswith("fp8"),
     "--kv-cache-dtype fp8_e4m3",
     needs_gpu=True,
+)
+INT4_KV = Feature(
+    "4-bit KV",
+    "--kv-cache-dtype int4",
+    lambda launch: launch.flag("kv_cache_dtype") == INT4,
+    "--kv-cache-dtype int4",
+    excludes={
+        "its calibration needs all the layers": (PIPELINE,),
+        "the pool has one format": (FP8_KV,),
+    },
 )
 DETERMINISTIC = _flag("deterministic mode", "enable_deterministic_inference", "", needs_gpu=True)
 WINDOW = Feature("sliding windows", "a sliding window", lambda launch: launch.has_window, "")
@@ -114,7 +131,7 @@ DISAGGREGATION = _flag(
     off="null",
     excludes={
         "KV transfer has run only on a CPU, between two single servers": (
-            *(REPLICAS, PIPELINE, HOST_CACHE, KV_DTYPE, EMBEDDING),
+            *(REPLICAS, PIPELINE, HOST_CACHE, BFLOAT16_KV, FP8_KV, INT4_KV, EMBEDDING),
         )
     },
 )
@@ -176,7 +193,9 @@ FLASHINFER = Feature(
     lambda launch: launch.flag("attention_backend") == "flashinfer",
     "--attention-backend flashinfer",
     needs_gpu=True,
-    excludes={"our backend for it lacks them": (FP8_KV, DETERMINISTIC, WINDOW, SPECULATION)},
+    excludes={
+        "our backend for it lacks them": (FP8_KV, INT4_KV, DETERMINISTIC, WINDOW, SPECULATION)
+    },
     gives_way=True,
 )
 WINDOW_POOL = Feature(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from sglang.srt.scale_seq.disaggregation.flags import reserved_tokens
 from sglang.srt.scale_seq.errors import Refused
+from sglang.srt.scale_seq.facts import slot_bytes
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -32,13 +33,12 @@ def fit_scheduler(scheduler: Scheduler) -> None:
     # sglang's 4096 tokens are more than a chunk, which would never be scheduled.
     scheduler.truncation_align_size = None
 
-    row_size = 2 * config.num_hidden_layers * config.get_total_num_kv_heads() * config.head_dim
-    row_bytes = row_size * scheduler.tp_worker.model_runner.kv_cache_dtype.itemsize
+    pool_dtype = scheduler.tp_worker.model_runner.kv_cache_dtype
     logger.info(
         "Hidden Decoding: n=%d, %d KV bytes a token, a pool of %d tokens, "
         "prompts of up to %d tokens.",
         config.rows_per_token,
-        config.rows_per_token * row_bytes,
+        2 * config.num_hidden_layers * slot_bytes(config, 1, pool_dtype),
         pool_tokens,
         longest,
     )

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from sglang.srt.distributed.parallel_state import get_tp_group, graph_capture
+from sglang.srt.scale_seq.model.passes import logits_of, states_of
 from sglang.srt.scale_seq.speculation.drafts.base import Draft
-from sglang.srt.scale_seq.speculation.passes import logits_of, states_of
 
 if TYPE_CHECKING:
     from sglang.srt.managers.schedule_batch import ScheduleBatch

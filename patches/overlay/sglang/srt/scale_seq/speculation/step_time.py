@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from sglang.srt.scale_seq.facts import slot_bytes
+
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
 
@@ -40,7 +42,7 @@ class StepTime:
             config.num_hidden_layers,
             sum(each.nbytes for each in (*weights, model.lm_head.weight)),
             streams * sum(each.numel() * _OPERATIONS.get(each.dtype, 2) for each in weights),
-            kv_values * config.get_num_kv_heads(tp_size) * runner.kv_cache_dtype.itemsize,
+            2 * config.num_hidden_layers * slot_bytes(config, tp_size, runner.kv_cache_dtype),
             2 * kv_values * streams * config.num_attention_heads / tp_size,
         )
 

@@ -40,7 +40,7 @@ class Guard:
 
     def read_weights(self) -> None:
         """Not at each flush, since a trainer may flush after each of many buckets."""
-        if self._digest is None and self.is_current:
+        if self._digest is None and self.is_current and not self._weights.is_released:
             start = time.monotonic()
             self._digest = identity.of_model(self._runner)
             logger.info(

@@ -12,6 +12,7 @@ import torch
 
 from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.scale_seq.compat.release import RELEASE
+from sglang.srt.scale_seq.int4.calibration import calibration_of
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -32,7 +33,11 @@ def of_model(runner: ModelRunner) -> str:
         "release": RELEASE,
     }
     scales = (layer.self_attn.attn.kv_scales for layer in runner.model.model.layers)
-    return _digest(settings, [*runner.model.parameters(), *(s for s in scales if s is not None)])
+    tensors = [*runner.model.parameters(), *(s for s in scales if s is not None)]
+    if calibration := calibration_of(runner):
+        calibration.settle()
+        tensors += [calibration.means, calibration.matrices]
+    return _digest(settings, tensors)
 
 
 def of_adapter(adapter: dict[str, Iterable[torch.Tensor]]) -> str:

@@ -34,7 +34,7 @@ ALLOWED: dict[str, tuple[object, ...]] = {
     "hicache_host_memory_mode": (None, "cache"),
     "hicache_storage_backend": (None, "file"),
     "hicache_storage_key_scheme": ("rank-suffix",),
-    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2"),
+    "kv_cache_dtype": ("auto", "bf16", "bfloat16", "fp8_e4m3", "fp8_e5m2", "int4"),
     "kv_canary": ("none",),
     "load_format": ("auto", "safetensors", "dummy"),
     "model_impl": ("auto", "sglang"),

@@ -10,6 +10,7 @@ from sglang.srt.environ import envs
 from sglang.srt.model_executor.pool_configurator import MemoryPoolConfig, MemoryPoolConfigurator
 from sglang.srt.runtime_context import get_schedule
 from sglang.srt.scale_seq.compat import args as compat_args
+from sglang.srt.scale_seq.facts import slot_bytes
 from sglang.srt.scale_seq.rules.pool_split import PoolSplit
 
 if TYPE_CHECKING:
@@ -46,8 +47,7 @@ def _sizes(full_tokens: int, window_tokens: int) -> MemoryPoolConfig:
 def _slot_bytes(builder: KVCacheConfigurator) -> tuple[int, int]:
     """On this rank: in the full layers, and in those with a window."""
     config = builder.model_config
-    num_heads = config.rows_per_token * config.get_num_kv_heads(builder.server_args.tp_size)
-    in_a_layer = 2 * num_heads * config.head_dim * builder.kv_cache_dtype.itemsize
+    in_a_layer = 2 * slot_bytes(config, builder.server_args.tp_size, builder.kv_cache_dtype)
     return (
         in_a_layer * len(config.full_attention_layer_ids),
         in_a_layer * len(config.swa_attention_layer_ids),

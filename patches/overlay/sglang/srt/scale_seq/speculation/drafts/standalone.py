@@ -8,9 +8,9 @@ import torch
 
 from sglang.srt.model_loader.utils import set_default_torch_dtype
 from sglang.srt.models.qwen3_scale_seq import Qwen3ScaleSeqForCausalLM
+from sglang.srt.scale_seq.model.passes import logits_of, states_of
 from sglang.srt.scale_seq.speculation.drafts.files import DraftFiles
 from sglang.srt.scale_seq.speculation.drafts.model import ModelDraft
-from sglang.srt.scale_seq.speculation.passes import logits_of, states_of
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
