@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from benchmarks import drafts, lora, results, shapes, speculation, tables, together
+from benchmarks import drafts, kv_quality, lora, results, shapes, speculation, tables, together
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -21,7 +21,7 @@ _SERVER_HELP = (
     "NAME[@STREAMS][=HOW]; repeat it for more servers. HOW is the URL of a running server, or "
     "'[VAR=value ...] [PROGRAM] [--flag ...]', where PROGRAM defaults to this Python's sglang. "
     "One stream is stock Qwen3. Without HOW, fp8, fp8-block and w4a16 have quantised weights "
-    "and FP8 KV. Default: ours."
+    "and FP8 KV; int4 has 4-bit KV, and fp8-int4 FP8 weights too. Default: ours."
 )
 _BASELINE_HELP = (
     "The command that launches the published patch, or its URL. It runs last, with its published "
@@ -68,8 +68,17 @@ def run(
     draft: Annotated[
         Path | None, typer.Option(exists=True, help="Instead, measure this draft of --model.")
     ] = None,
+    text: Annotated[
+        Path | None,
+        typer.Option(
+            "--kv-quality",
+            exists=True,
+            dir_okay=False,
+            help="Instead, compare the KV formats of --model on this text.",
+        ),
+    ] = None,
     model: Annotated[
-        Path | None, typer.Option(exists=True, help="A real one, for --draft.")
+        Path | None, typer.Option(exists=True, help="A real one, for --draft or --kv-quality.")
     ] = None,
 ) -> None:
     """Start each server in turn on the 8B shape with dummy weights, and measure it.
@@ -88,8 +97,9 @@ def run(
         vocab_size=vocab_size,
         swept=sweep or [],
         profiled=profile or [],
-        model=model if draft else None,
+        model=model if draft or text else None,
         draft=draft,
+        text=text,
     )
     _check(plan)
     modes = {
@@ -97,10 +107,11 @@ def run(
         lora: with_adapter,
         together: in_combination,
         drafts: bool(draft),
+        kv_quality: bool(text),
     }
     if sum(modes.values()) > 1:
         raise UsageError(
-            "--speculation, --lora, --together and --draft are separate runs: give one"
+            "--speculation, --lora, --together, --draft and --kv-quality are separate runs: give one"
         )
     special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
     _make_folder_for(out)

@@ -1,4 +1,4 @@
-"""Servers on the 8B shape with quantised weights and FP8 KV, which `--server` knows by name."""
+"""Quantised servers on the 8B shape, which `--server` knows by name."""
 
 import json
 from typing import Any, NamedTuple
@@ -7,22 +7,26 @@ from benchmarks import shapes
 
 
 class Preset(NamedTuple):
-    quantization_config: dict[str, Any] | None  # without one, the server rounds to FP8
+    weights: tuple[str, ...]
+    kv_cache_dtype: str
     targets: dict[str, float]  # speed-ups over the published patch in bfloat16, by workload
 
     @property
     def flags(self) -> list[str]:
-        override = json.dumps({"quantization_config": self.quantization_config})
-        weights = ["--json-model-override-args", override]
-        if self.quantization_config is None:
-            weights = ["--quantization", "fp8"]
-        return [*weights, "--kv-cache-dtype", "fp8_e4m3"]
+        return [*self.weights, "--kv-cache-dtype", self.kv_cache_dtype]
 
 
+def _stored(config: dict[str, Any]) -> tuple[str, ...]:
+    return "--json-model-override-args", json.dumps({"quantization_config": config})
+
+
+_FP8, _E4M3 = ("--quantization", "fp8"), "fp8_e4m3"
 PRESETS = {
     "fp8": Preset(
-        None, {"decode-1": 1.95, "decode-8": 1.85, "decode-32": 1.75, "prefill-2048": 1.65}
+        _FP8, _E4M3, {"decode-1": 1.95, "decode-8": 1.85, "decode-32": 1.75, "prefill-2048": 1.65}
     ),
-    "w4a16": Preset(shapes.W4A16, {"decode-1": 1.9}),
-    "fp8-block": Preset(shapes.FP8_BY_BLOCK, {}),
+    "w4a16": Preset(_stored(shapes.W4A16), _E4M3, {"decode-1": 2.5}),
+    "fp8-block": Preset(_stored(shapes.FP8_BY_BLOCK), _E4M3, {}),
+    "int4": Preset((), "int4", {}),
+    "fp8-int4": Preset(_FP8, "int4", {"reasoning": 3.0, "pool": 7.0}),
 }

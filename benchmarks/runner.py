@@ -52,6 +52,7 @@ class Plan:
     profiled: list[str]
     model: Path | None = None  # in place of the 8B shape
     draft: Path | None = None
+    text: Path | None = None
 
     @property
     def log(self) -> Path:
@@ -88,7 +89,7 @@ class ServerBench:
     """One server's steps. A server that crashes or hangs is started again if steps remain."""
 
     def __init__(self, plan: Plan, spec: ServerSpec, model: Path) -> None:
-        fitting = [each for each in plan.workloads if each.needed_flag in (None, *spec.flags)]
+        fitting = [each for each in plan.workloads if each.suits(spec.flags)]
         plan = replace(plan, workloads=fitting)
         self._plan, self._spec, self._model = plan, spec, model
         self._process: ServerProcess | None = None

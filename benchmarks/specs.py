@@ -46,7 +46,7 @@ class ServerSpec:
     def traits(self) -> ServerTraits:
         if self.is_baseline:
             # The published patch counts its pool in rows, and admits more samples than it holds.
-            return ServerTraits(samples_at_once=8, pool_entries_per_token=self.streams)
+            return ServerTraits(8, pool_entries_per_token=self.streams, outgrows_its_pool=True)
         return ServerTraits()
 
 

@@ -28,7 +28,7 @@ def report(entries: list[Entry], with_profiles: bool = True) -> str:
     return "\n\n".join(blocks) + "\n"
 
 
-def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     lines = [header, ["---"] * len(header), *rows]
     cells = ([cell.replace("|", "\\|") for cell in line] for line in lines)
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
@@ -48,7 +48,7 @@ def _overview(entries: list[Entry]) -> str:
         for workload in WORKLOADS.values()
         if any(workload in entry.workloads() for entry in entries)
     ]
-    return _table(["Workload", "Unit", *(entry.label for entry in entries)], rows)
+    return table(["Workload", "Unit", *(entry.label for entry in entries)], rows)
 
 
 def _conditions(entry: Entry) -> str:
@@ -81,7 +81,7 @@ def _workloads(entry: Entry, baseline: Entry | None) -> list[str]:
     notes = [f"{', '.join(names)}: {problem}" for problem, names in problems.items()]
     if baseline and baseline.run is not entry.run:
         notes.append(f"The baseline is from another run, of {baseline.run['started']}.")
-    return [_table(header, rows), *notes]
+    return [table(header, rows), *notes]
 
 
 def _range(repeats: list[float]) -> str:
@@ -113,7 +113,7 @@ def _sweep(outcome: Outcome) -> list[str]:
     ]
     return [
         f"### bench_serving, {sweep.PROMPT_TOKENS} tokens in and {sweep.NEW_TOKENS} out",
-        _table(["Concurrency", "Output tokens a second", "Median latency, ms", "p99, ms"], rows),
+        table(["Concurrency", "Output tokens a second", "Median latency, ms", "p99, ms"], rows),
         *_problem(outcome),
     ]
 
@@ -135,6 +135,6 @@ def _profile(profile: Profile) -> list[str]:
     return [
         f"Over {profile['steps']} steps, the GPU is busy for {profile['busy_ms']:.3f} ms a step "
         f"and idle for {profile['idle_ms']:.3f} ms.",
-        _table(["Kernel", *columns], kernels),
-        _table(["Idle between", *columns], rows(profile["gaps"][:_GAPS_SHOWN])),
+        table(["Kernel", *columns], kernels),
+        table(["Idle between", *columns], rows(profile["gaps"][:_GAPS_SHOWN])),
     ]

@@ -1,9 +1,11 @@
 """What is timed. Every measurement draws new prompts, so none finds an earlier one in the cache."""
 
 import asyncio
+import re
 import statistics
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -28,6 +30,7 @@ class ServerTraits:
 
     samples_at_once: int | None = None
     pool_entries_per_token: int = 1
+    outgrows_its_pool: bool = False  # and then crashes
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,9 @@ class Workload(ABC):
     async def warm_up(self, client: Client) -> None:
         """Bring the server to the state in which the repeats start."""
         await client.flush_cache()
+
+    def suits(self, flags: Sequence[str]) -> bool:
+        return self.needed_flag in (None, *flags)
 
     def floor(self, card: Card, streams: int) -> float | None:
         return None
@@ -271,6 +277,37 @@ class Burst(Workload):
 
 
 @dataclass(frozen=True)
+class Reasoning(Workload):
+    """Long answers, all asked for at once, of a server that may run them all."""
+
+    requests: int
+    prompt_tokens: int = 128
+    new_tokens: int = 1280
+
+    unit = "s"
+    is_repeated = False
+
+    def suits(self, flags: Sequence[str]) -> bool:
+        limits = re.findall(r"--max-running-requests[ =](\d+)", " ".join(flags))
+        return not limits or int(limits[-1]) >= self.requests
+
+    async def measure(self, client: Client, traits: ServerTraits) -> float:
+        at_once = self.requests
+        if traits.outgrows_its_pool:
+            pool_tokens = await Pool("pool", None).measure(client, traits)
+            at_once = max(int(pool_tokens) // (self.prompt_tokens + self.new_tokens), 1)
+        slots = asyncio.Semaphore(at_once)
+
+        async def answer() -> None:
+            async with slots:
+                await client.generate(client.random_ids(self.prompt_tokens), self.new_tokens)
+
+        start = time.perf_counter()
+        await together(answer() for _ in range(self.requests))
+        return time.perf_counter() - start
+
+
+@dataclass(frozen=True)
 class Pool(Workload):
     """How many tokens the KV pool holds."""
 
@@ -303,6 +340,9 @@ WORKLOADS: dict[str, Workload] = {
         Stall("stall-logprobs", 9.0, logprobs=True),
         Goodput("goodput", None, trial_seconds=12),
         LongContext("decode-1-20k", None, requests=1, prompt_tokens=20_480, new_tokens=64),
+        LongContext("full-8", None, requests=8, prompt_tokens=4096, new_tokens=170),
+        Reasoning("reasoning", None, requests=32),
+        Reasoning("reasoning-128", None, requests=128),
         Burst("burst", None, requests=48, prompt_tokens=1024, new_tokens=16),
     )
 }

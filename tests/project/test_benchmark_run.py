@@ -157,6 +157,17 @@ def test_a_stall_is_seen_by_the_streams_and_by_the_prompt(tmp_path):
     assert min(pause, first_token, scored) >= 950
 
 
+@pytest.mark.slow
+def test_long_answers_go_to_a_server_that_may_run_them_all(tmp_path):
+    done, servers = bench(
+        tmp_path,
+        *("--server", f"ours={MOCK} --journal {tmp_path}/ours --incremental", "--no-render"),
+        *("--workloads", "reasoning,reasoning-128"),
+    )
+    assert done.returncode == 0 and statuses(servers["ours"]) == {"reasoning": "ok"}
+    assert max(each["running"] for each in journal(tmp_path / "ours", "prompt")) == 32
+
+
 def test_a_server_that_does_not_start_costs_only_its_own_rows(tmp_path):
     done, servers = bench(
         tmp_path,

@@ -13,7 +13,7 @@ from support.parity import Gap
 FLAG = "--kv-cache-dtype int4"
 # The slightest noise moves some value to the next of its 16 steps, and that moves others. These
 # are about twice what the reference differs from itself under noise of float32's size, and of
-# bfloat16's on the softer checkpoint. No rounding at all gives a mean of 0.11, and 0.07 on that one.
+# bfloat16's on the softer checkpoint. No rounding gives a mean of 0.11, and 0.07 on that one.
 ON_CPU = Gap(mean=0.025, largest=0.2)
 ON_GPU = Gap(mean=0.06, largest=0.5)
 WITH_FP8_WEIGHTS = Gap(mean=0.1, largest=0.7)
