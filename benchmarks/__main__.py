@@ -111,7 +111,7 @@ def run(
     }
     if sum(modes.values()) > 1:
         raise UsageError(
-            "--speculation, --lora, --together, --draft and --kv-quality are separate runs: give one"
+            "give only one of --speculation, --lora, --together, --draft and --kv-quality"
         )
     special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
     _make_folder_for(out)

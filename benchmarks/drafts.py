@@ -77,7 +77,7 @@ def measure(plan: Plan) -> results.Run:
 
     if len(plan.servers) > 1 or plan.servers[0].url or not plan.model:
         raise UsageError("--draft needs --model, and starts its own servers: give at most one")
-    tokenizer: Any = AutoTokenizer.from_pretrained(plan.model)
+    tokenizer: Any = AutoTokenizer.from_pretrained(plan.model, trust_remote_code=False)
     rows = map(json.loads, PROMPTS.read_bytes().splitlines())
     chats = [[{"role": "user", "content": row["prompt"]}] for row in rows]
     prompts = tuple(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"])

@@ -27,18 +27,22 @@ _STATES_AT_ONCE = 256
 class Passages:
     ids: list[list[int]]
     head: Any
-    states: dict[str, Any] = field(default_factory=dict)  # by the KV format
+    exact: Any = None
+    found: dict[str, tuple[float, float]] = field(default_factory=dict)  # by the KV format
 
     async def compare(self, client: Client) -> tuple[float, float]:
         import torch
 
         name = (await client.server_info())["kv_cache_dtype"]
-        if name not in self.states:
-            parts = [torch.tensor(await _states(client, passage)) for passage in self.ids]
-            self.states[name] = torch.cat([part.flatten(0, -2) for part in parts])
-        if _EXACT not in self.states:
+        if name != _EXACT and self.exact is None:
             raise StepFailed("the unquantised server gave no states to compare with")
-        return compare(self.states[_EXACT], self.states[name], self.head)
+        if name not in self.found:
+            parts = [torch.tensor(await _states(client, passage)) for passage in self.ids]
+            states = torch.cat([part.flatten(0, -2) for part in parts])
+            if name == _EXACT:
+                self.exact = states
+            self.found[name] = (0, 1) if name == _EXACT else compare(self.exact, states, self.head)
+        return self.found[name]
 
 
 async def _states(client: Client, ids: list[int]) -> Any:
@@ -75,8 +79,10 @@ def read_passages(model: Path, text: Path) -> dict[int, Passages]:
     from scale_seq.models.source import open_source
     from scale_seq.models.verify.weights import Weights
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(model)
-    ids = tokenizer.encode(text.read_text(errors="replace"), add_special_tokens=False)
+    tokenizer: Any = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    ids = tokenizer.encode(
+        text.read_text(errors="replace"), add_special_tokens=False, verbose=False
+    )
     if (share := len(ids) // len(LENGTHS)) < max(LENGTHS):
         needed = len(LENGTHS) * max(LENGTHS)
         raise UsageError(f"{text} has {len(ids)} tokens: give a text of {needed} or more")

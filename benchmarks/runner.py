@@ -225,7 +225,8 @@ class ServerBench:
         values.append(await profile(workload, client))
 
     def _say(self, message: str) -> None:
-        print(f"[{self._spec.name} n={self._spec.streams}] {message}", flush=True)
+        shape = "" if self._plan.model else f" n={self._spec.streams}"
+        print(f"[{self._spec.name}{shape}] {message}", flush=True)
 
 
 def _describe(outcome: Outcome) -> str:

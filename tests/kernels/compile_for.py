@@ -119,9 +119,9 @@ def beside_fa3():
 def four_bits():
     from sglang.srt.scale_seq.attention import fa3
     from sglang.srt.scale_seq.int4.fa3 import Int4Fa3Backend
+    from sglang.srt.scale_seq.int4.read_kernels import unpack_pages
+    from sglang.srt.scale_seq.int4.store_kernel import rotate_and_pack
     from sglang.srt.scale_seq.int4.triton import Int4TritonBackend
-    from sglang.srt.scale_seq.kernels.int4_attention import unpack_pages
-    from sglang.srt.scale_seq.kernels.int4_store import rotate_and_pack
 
     for head_dim in (64, 128):
         backend = backend_of(Int4TritonBackend, head_dim, torch.uint8)

@@ -8,8 +8,8 @@ import torch
 from sglang.srt.scale_seq.attention.cascade import plan_cascade
 from sglang.srt.scale_seq.int4 import packing
 from sglang.srt.scale_seq.int4.pieces import Pieces
-from sglang.srt.scale_seq.kernels.int4_attention import STEP, int4_layout, unpack_pages
-from sglang.srt.scale_seq.kernels.int4_store import rotate_and_pack
+from sglang.srt.scale_seq.int4.read_kernels import STEP, int4_layout, unpack_pages
+from sglang.srt.scale_seq.int4.store_kernel import rotate_and_pack
 from sglang.srt.scale_seq.kernels.paged_attention import paged_attention
 from sglang.srt.scale_seq.model.rope import rotate
 from sglang.srt.scale_seq.rules import kv

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from sglang.srt.scale_seq.attention.base import Attend, Cache, RowBatch
-from sglang.srt.scale_seq.kernels.int4_attention import unpack_pages
+from sglang.srt.scale_seq.int4.read_kernels import unpack_pages
 from sglang.srt.scale_seq.kernels.paged_attention import Layout
 
 

@@ -8,8 +8,8 @@ import torch
 
 from sglang.srt.scale_seq.attention.triton import TritonBackend
 from sglang.srt.scale_seq.int4.base import Int4Backend
-from sglang.srt.scale_seq.kernels.int4_attention import STEP, WIDE, int4_layout
-from sglang.srt.scale_seq.kernels.int4_store import rotate_and_pack
+from sglang.srt.scale_seq.int4.read_kernels import STEP, WIDE, int4_layout
+from sglang.srt.scale_seq.int4.store_kernel import rotate_and_pack
 from sglang.srt.scale_seq.kernels.paged_attention import Layout, Tiling
 
 if TYPE_CHECKING:

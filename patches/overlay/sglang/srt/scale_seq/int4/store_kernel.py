@@ -1,11 +1,11 @@
-"""QK-norm, RoPE, the change of basis and the rounding to 4 bits, in one pass. See `int4/`."""
+"""QK-norm, RoPE, the change of basis and the rounding to 4 bits, in one pass."""
 
 import torch
 import triton
 import triton.language as tl
 
 from sglang.srt.scale_seq.int4 import packing
-from sglang.srt.scale_seq.kernels.int4_attention import places, quarters
+from sglang.srt.scale_seq.int4.read_kernels import places, quarters
 from sglang.srt.scale_seq.kernels.paged_attention import Layout
 from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 from sglang.srt.scale_seq.kernels.rotate_and_store import normed, rotated
@@ -22,7 +22,7 @@ def _to_bfloat16(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _pack(vectors: tl.tensor) -> tl.tuple:
+def _rounded(vectors: tl.tensor) -> tl.tuple:
     """Their words, and each one's scale and zero in an int32."""
     low, high = tl.min(vectors, 1) * _CLIP, tl.max(vectors, 1) * _CLIP
     scale_bits = _to_bfloat16(tl.clamp((high - low) / 15, 1e-30, _MAX_SCALE))
@@ -94,7 +94,7 @@ def _rotate_and_pack(
             KV_HEADS * STREAMS,
             HEAD_DIM,
         )
-        words, ranges = _pack(vectors)
+        words, ranges = _rounded(vectors)
         tl.store(words_at, words, exists[:, None])
         tl.store(ranges_at, ranges, exists)
 

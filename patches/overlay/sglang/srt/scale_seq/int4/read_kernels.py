@@ -1,4 +1,4 @@
-"""Reading 4-bit KV, whose format is in `int4/packing.py`.
+"""Reading 4-bit KV, whose format is in `packing.py`.
 
 Attention dequantises nothing. A code that is masked out of its word is a subnormal float16, which
 tensor cores multiply exactly. Scales and zeros then act on the scores and on the softmax's weights.
