@@ -46,7 +46,7 @@ def fit(
     samples = torch.arange(_NUM_SAMPLES, dtype=torch.float64, device=k.device)
     spread = (context_tokens / _NEAREST_TOKENS + 1) ** (samples * _GOLDEN_RATIO % 1)
     angles = (_NEAREST_TOKENS * (spread - 1))[:, None, None] * frequencies.double()
-    turns, rows = torch.exp(1j * angles).cfloat(), 1 + samples.long() % (len(k) - 1)
+    turns, rows = torch.exp(1j * angles).to(torch.complex64), 1 + samples.long() % (len(k) - 1)
 
     def moved(heads: torch.Tensor) -> torch.Tensor:
         """[kv_heads, samples, head_dim]"""
