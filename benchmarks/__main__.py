@@ -1,13 +1,26 @@
 """The command line: `run` measures, and `render` turns results into tables and charts."""
 
+import fnmatch
+import re
 import signal
 import sys
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from benchmarks import drafts, kv_quality, lora, results, shapes, speculation, tables, together
+from benchmarks import (
+    drafts,
+    interfaces,
+    kv_quality,
+    lora,
+    results,
+    shapes,
+    speculation,
+    tables,
+    together,
+)
 from benchmarks.comparison import list_entries
 from benchmarks.errors import UsageError
 from benchmarks.profiling import PROFILED
@@ -23,6 +36,10 @@ _SERVER_HELP = (
     "One stream is stock Qwen3. Without HOW, fp8, fp8-block and w4a16 have quantised weights "
     "and FP8 KV; int4 has 4-bit KV, and fp8-int4 FP8 weights too. Default: ours."
 )
+_WORKLOADS_HELP = (
+    f"Names or patterns, with commas between: {', '.join(WORKLOADS)}. Those of --interfaces are "
+    "FEATURE/SIZE/INTERFACE, as in 'grammar/large/*'."
+)
 _BASELINE_HELP = (
     "The command that launches the published patch, or its URL. It runs last, with its published "
     f"flags. Short for --server '{BASELINE_NAME}=...'."
@@ -34,7 +51,10 @@ def run(
     server: Annotated[list[str] | None, typer.Option(help=_SERVER_HELP)] = None,
     baseline: Annotated[str | None, typer.Option(help=_BASELINE_HELP)] = None,
     streams: Annotated[int, typer.Option(min=1, help="n, the rows a token.")] = TARGET_STREAMS,
-    workloads: Annotated[str, typer.Option(help="With commas between.")] = ",".join(WORKLOADS),
+    shape: Annotated[
+        str, typer.Option(help=f"Of a Qwen3: {', '.join(shapes.SHAPES)}.")
+    ] = shapes.QWEN3_8B.name,
+    workloads: Annotated[str, typer.Option(help=_WORKLOADS_HELP)] = "*",
     repeats: Annotated[int, typer.Option(min=1, help="The most repeats of a workload.")] = 3,
     repeat_seconds: Annotated[
         float, typer.Option(min=0, help="Stop repeating before a workload has taken this long.")
@@ -77,18 +97,29 @@ def run(
             help="Instead, compare the KV formats of --model on this text.",
         ),
     ] = None,
+    tokenizer: Annotated[
+        str | None,
+        typer.Option(
+            "--interfaces",
+            metavar="TOKENIZER",
+            help="Instead, time each feature through each interface, with this folder's or Hub "
+            "model's tokenizer and chat template.",
+        ),
+    ] = None,
     model: Annotated[
         Path | None, typer.Option(exists=True, help="A real one, for --draft or --kv-quality.")
     ] = None,
 ) -> None:
-    """Start each server in turn on the 8B shape with dummy weights, and measure it.
+    """Start each server in turn on a shape with dummy weights, and measure it.
 
     Exits with 1 if a server does not start, or if a step fails on any server but the baseline.
     """
     texts = [*(server or ["ours"]), *([f"{BASELINE_NAME}={baseline}"] if baseline else [])]
+    if shape not in shapes.SHAPES:
+        raise UsageError(f"there is no shape {shape!r}: choose from {', '.join(shapes.SHAPES)}")
     plan = Plan(
         servers=parse_servers(texts, streams),
-        workloads=_choose_workloads(workloads),
+        workloads=_choose_workloads(workloads, interfaces.WORKLOADS if tokenizer else WORKLOADS),
         output=out,
         repeats=repeats,
         repeat_seconds=repeat_seconds,
@@ -97,6 +128,8 @@ def run(
         vocab_size=vocab_size,
         swept=sweep or [],
         profiled=profile or [],
+        shape=shapes.SHAPES[shape],
+        tokenizer=tokenizer,
         model=model if draft or text else None,
         draft=draft,
         text=text,
@@ -108,12 +141,16 @@ def run(
         together: in_combination,
         drafts: bool(draft),
         kv_quality: bool(text),
+        interfaces: bool(tokenizer),
     }
     if sum(modes.values()) > 1:
         raise UsageError(
-            "give only one of --speculation, --lora, --together, --draft and --kv-quality"
+            "give only one of --speculation, --lora, --together, --draft, --kv-quality and "
+            "--interfaces"
         )
     special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
+    if special not in (None, interfaces) and plan.shape != shapes.QWEN3_8B:
+        raise UsageError("--shape goes only with --interfaces or the usual workloads: remove it")
     _make_folder_for(out)
     # Unwind on a time limit's SIGTERM, so that the server is killed and the results are saved.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
@@ -151,12 +188,14 @@ def render(
     print("Wrote", ", ".join(map(str, written)))
 
 
-def _choose_workloads(text: str) -> list[Workload]:
-    names = [name.strip() for name in text.split(",")]
-    for name in names:
-        if name not in WORKLOADS:
-            raise UsageError(f"there is no workload {name!r}: choose from {', '.join(WORKLOADS)}")
-    return [workload for workload in WORKLOADS.values() if workload.name in names]
+def _choose_workloads(text: str, known: Mapping[str, Workload]) -> list[Workload]:
+    chosen = set()
+    for pattern in map(str.strip, text.split(",")):
+        if not (names := fnmatch.filter(known, pattern)):
+            choices = ", ".join(dict.fromkeys(re.sub("/.*", "/*", name) for name in known))
+            raise UsageError(f"there is no workload {pattern!r}: choose from {choices}")
+        chosen.update(names)
+    return [workload for name, workload in known.items() if name in chosen]
 
 
 def _check(plan: Plan) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from benchmarks.floors import CARDS
 from benchmarks.quantised import PRESETS
 from benchmarks.results import Run, ServerResult
+from benchmarks.shapes import QWEN3_8B, SHAPES, Shape
 from benchmarks.workloads import TARGET_STREAMS, WORKLOADS, Workload
 
 
@@ -20,6 +21,10 @@ class Entry:
     @property
     def card_name(self) -> str | None:
         return self.run["card"].get("name")
+
+    @property
+    def shape(self) -> Shape:
+        return SHAPES[self.run["shape"]]
 
     @property
     def is_bf16(self) -> bool:
@@ -42,8 +47,10 @@ class Entry:
 
     def share_of_floor(self, workload: Workload) -> float | None:
         card, median = CARDS.get(self.card_name or ""), self.median(workload)
-        floor = workload.floor(card, self.server["streams"]) if card and self.is_bf16 else None
-        return floor / median if floor and median else None
+        if not card or not median or not self.is_bf16:
+            return None
+        floor = workload.floor(card, self.shape, self.server["streams"])
+        return floor and floor / median
 
     def speed_up(self, workload: Workload, baseline: "Entry | None") -> float | None:
         ours, theirs = self.median(workload), baseline and baseline.median(workload)
@@ -52,7 +59,7 @@ class Entry:
         return ours / theirs if workload.higher_is_better else theirs / ours
 
     def target(self, workload: Workload) -> float | None:
-        if self.server["streams"] != TARGET_STREAMS:
+        if self.server["streams"] != TARGET_STREAMS or self.shape != QWEN3_8B:
             return None
         if self.is_bf16:
             return workload.target
@@ -64,8 +71,9 @@ def list_entries(runs: list[Run]) -> list[Entry]:
     """Every server of every run. A name that comes again gets a number."""
     entries, seen = [], []
     for run in runs:
+        size = "" if run["shape"] == QWEN3_8B.name else f", {run['shape']}"
         for server in run["servers"]:
-            label = f"{server['name']}, n={server['streams']}"
+            label = f"{server['name']}, n={server['streams']}{size}"
             seen.append(label)
             if seen.count(label) > 1:
                 label += f" ({seen.count(label)})"
@@ -74,7 +82,7 @@ def list_entries(runs: list[Run]) -> list[Entry]:
 
 
 def find_baseline(entry: Entry, entries: list[Entry]) -> Entry | None:
-    """The baseline with the same streams and card: of the same run if it has one, else the last."""
+    """The baseline with the same shape, streams and card: of the same run, or else the last."""
     if entry.server["is_baseline"]:
         return None
     candidates = [
@@ -82,7 +90,7 @@ def find_baseline(entry: Entry, entries: list[Entry]) -> Entry | None:
         for other in entries
         if other.server["is_baseline"]
         and other.server["streams"] == entry.server["streams"]
-        and other.card_name == entry.card_name
+        and (other.shape, other.card_name) == (entry.shape, entry.card_name)
     ]
     preferred = [other for other in candidates if other.run is entry.run] or candidates
     return preferred[-1] if preferred else None

@@ -1,17 +1,14 @@
-"""The least time that a card needs for a step of the 8B shape in bf16."""
+"""The least time that a card needs for a step in bf16."""
 
 from dataclasses import dataclass
 
-from benchmarks import shapes
+from benchmarks.shapes import HEAD_SIZE, Shape
 
 _BF16_BYTES = 2
-_QUERY_WIDTH = shapes.QUERY_HEADS * shapes.HEAD_SIZE
-_KV_WIDTH = shapes.KV_HEADS * shapes.HEAD_SIZE
-_BODY_WEIGHTS = (
-    shapes.LAYERS * shapes.HIDDEN_SIZE * (2 * _QUERY_WIDTH + 2 * _KV_WIDTH + 3 * shapes.MLP_SIZE)
-)
-_WEIGHT_BYTES = _BF16_BYTES * (_BODY_WEIGHTS + shapes.VOCAB_SIZE * shapes.HIDDEN_SIZE)
-_KV_BYTES_PER_ROW = _BF16_BYTES * shapes.LAYERS * 2 * _KV_WIDTH
+
+
+def _body_weights(shape: Shape) -> int:
+    return shape.layers * sum(ins * outs for ins, outs in shape.projections.values())
 
 
 @dataclass(frozen=True)
@@ -21,15 +18,17 @@ class Card:
     bytes_per_second: float
     flop_per_second: float
 
-    def decode_ms(self, context_rows: int) -> float:
+    def decode_ms(self, shape: Shape, context_rows: int) -> float:
         """One step, which reads the weights and the KV of the whole batch."""
-        return 1e3 * (_WEIGHT_BYTES + context_rows * _KV_BYTES_PER_ROW) / self.bytes_per_second
+        weights = _body_weights(shape) + shape.vocab_size * shape.hidden_size
+        kv = context_rows * shape.layers * 2 * shape.kv_heads * HEAD_SIZE
+        return 1e3 * _BF16_BYTES * (weights + kv) / self.bytes_per_second
 
-    def prefill_ms(self, rows: int) -> float:
+    def prefill_ms(self, shape: Shape, rows: int) -> float:
         """One prompt: its arithmetic, or reading the weights where that takes longer."""
-        causal_attention = 2 * shapes.LAYERS * _QUERY_WIDTH * rows**2
-        flop = 2 * _BODY_WEIGHTS * rows + causal_attention
-        return max(1e3 * flop / self.flop_per_second, self.decode_ms(0))
+        causal_attention = 2 * shape.layers * shape.query_heads * HEAD_SIZE * rows**2
+        flop = 2 * _body_weights(shape) * rows + causal_attention
+        return max(1e3 * flop / self.flop_per_second, self.decode_ms(shape, 0))
 
 
 # By the name that nvidia-smi prints. Any other card is reported without a floor.

@@ -6,6 +6,7 @@ Under `--load-format dummy` stock sglang reads no adapter from files, so it is s
 import base64
 import pickle
 from dataclasses import dataclass, replace
+from typing import Any
 
 from benchmarks import results, shapes
 from benchmarks.client import Client
@@ -15,43 +16,33 @@ from benchmarks.specs import ServerSpec
 from benchmarks.workloads import WORKLOADS, Decode
 
 RANK = 16
-_HIDDEN, _MLP = shapes.HIDDEN_SIZE, shapes.MLP_SIZE
-_QUERIES, _KEYS = shapes.QUERY_HEADS * shapes.HEAD_SIZE, shapes.KV_HEADS * shapes.HEAD_SIZE
-_SIZES = {  # in and out
-    "self_attn.q_proj": (_HIDDEN, _QUERIES),
-    "self_attn.k_proj": (_HIDDEN, _KEYS),
-    "self_attn.v_proj": (_HIDDEN, _KEYS),
-    "self_attn.o_proj": (_QUERIES, _HIDDEN),
-    "mlp.gate_proj": (_HIDDEN, _MLP),
-    "mlp.up_proj": (_HIDDEN, _MLP),
-    "mlp.down_proj": (_MLP, _HIDDEN),
-}
-_TARGETS = [module.partition(".")[2] for module in _SIZES]
+_TARGETS = [module.partition(".")[2] for module in shapes.QWEN3_8B.projections]
+SETTINGS = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": _TARGETS}
 ROOM = ("--enable-lora", "--max-lora-rank", str(RANK), "--lora-target-modules", *_TARGETS)
 # Only decode steps of these sizes are timed, and other graphs would be most of a start.
 _FEW_GRAPHS = ("--cuda-graph-bs-decode", "1", "32", "--cuda-graph-backend-prefill", "disabled")
 _NAME, _WITH_ROOM, _ADAPTED = "timed", "-lora", "-adapted"
 
 
-def _adapter() -> dict[str, object]:
-    """The body of a load. All layers get the same values, which a pickle holds once."""
+def adapter_tensors(shape: shapes.Shape) -> dict[str, Any]:
+    """All layers get the same values, which a pickle holds once."""
     import torch  # the rest of the benchmark does without
 
     tensors = {}
-    for module, (in_size, out_size) in _SIZES.items():
-        for factor, shape in (("A", (RANK, in_size)), ("B", (out_size, RANK))):
-            values = 0.01 * torch.randn(shape, dtype=torch.bfloat16)
-            for layer in range(shapes.LAYERS):
+    for module, (in_size, out_size) in shape.projections.items():
+        for factor, size in (("A", (RANK, in_size)), ("B", (out_size, RANK))):
+            values = 0.01 * torch.randn(size, dtype=torch.bfloat16)
+            for layer in range(shape.layers):
                 name = f"base_model.model.model.layers.{layer}.{module}.lora_{factor}.weight"
                 tensors[name] = values
-    settings = {"peft_type": "LORA", "r": RANK, "lora_alpha": RANK, "target_modules": _TARGETS}
-    payload = base64.b64encode(pickle.dumps(tensors)).decode()
-    return {"lora_name": _NAME, "config_dict": settings, "serialized_named_tensors": [payload]}
+    return tensors
 
 
 async def use_adapter(client: Client) -> None:
     if _NAME not in await client.model_names():
-        await client.post("/load_lora_adapter_from_tensors", _adapter())
+        payload = base64.b64encode(pickle.dumps(adapter_tensors(shapes.QWEN3_8B))).decode()
+        body = {"lora_name": _NAME, "config_dict": SETTINGS, "serialized_named_tensors": [payload]}
+        await client.post("/load_lora_adapter_from_tensors", body)
     client.adapter = _NAME
 
 

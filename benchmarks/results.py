@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, cast
 
 from benchmarks.errors import UsageError
+from benchmarks.shapes import QWEN3_8B
 
 FORMAT = 1
 
@@ -38,6 +39,7 @@ class ServerResult(TypedDict):
 class Run(TypedDict):
     format: int
     started: str
+    shape: str
     card: dict[str, str]
     versions: dict[str, str]
     servers: list[ServerResult]
@@ -72,4 +74,4 @@ def load(path: Path) -> Run:
         raise UsageError(f"cannot read {path}: {error}. {way_out}") from error
     if not isinstance(run, dict) or run.get("format") != FORMAT:
         raise UsageError(f"{path} holds no benchmark results of format {FORMAT}. {way_out}")
-    return cast(Run, run)
+    return cast(Run, {"shape": QWEN3_8B.name} | run)

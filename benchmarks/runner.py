@@ -17,7 +17,7 @@ from benchmarks.errors import ServerCrashed, StepFailed
 from benchmarks.profiling import PROFILED, profile
 from benchmarks.results import Outcome, Run, ServerResult, new_outcome
 from benchmarks.server import ServerProcess
-from benchmarks.shapes import write_8b_shape
+from benchmarks.shapes import QWEN3_8B, Shape
 from benchmarks.specs import ServerSpec
 from benchmarks.sweep import sweep
 from benchmarks.workloads import Burst, Workload, warm_up_server
@@ -50,9 +50,12 @@ class Plan:
     vocab_size: int
     swept: list[str]
     profiled: list[str]
-    model: Path | None = None  # in place of the 8B shape
+    shape: Shape = QWEN3_8B
+    model: Path | None = None  # in place of the shape
     draft: Path | None = None
     text: Path | None = None
+    tokenizer: str | None = None
+    warms_up: bool = True  # each server, through /generate
 
     @property
     def log(self) -> Path:
@@ -70,6 +73,7 @@ def run_plan(plan: Plan) -> Run:
     run: Run = {
         "format": results.FORMAT,
         "started": datetime.now(timezone.utc).isoformat(timespec="seconds"),
+        "shape": plan.shape.name,
         "card": environment.describe_card(),
         "versions": environment.describe_versions(),
         "servers": [],
@@ -78,7 +82,7 @@ def run_plan(plan: Plan) -> Run:
     for spec in plan.servers:
         with tempfile.TemporaryDirectory(prefix="shape-") as folder:
             bench = ServerBench(
-                plan, spec, plan.model or write_8b_shape(Path(folder), spec.streams)
+                plan, spec, plan.model or plan.shape.write(Path(folder), spec.streams)
             )
             run["servers"].append(bench.result)
             bench.run(save=partial(results.save, run, plan.output))
@@ -90,6 +94,7 @@ class ServerBench:
 
     def __init__(self, plan: Plan, spec: ServerSpec, model: Path) -> None:
         fitting = [each for each in plan.workloads if each.suits(spec.flags)]
+        fitting = [each for each in fitting if spec.only is None or each.name in spec.only]
         plan = replace(plan, workloads=fitting)
         self._plan, self._spec, self._model = plan, spec, model
         self._process: ServerProcess | None = None
@@ -206,7 +211,8 @@ class ServerBench:
                     raise StepFailed(f"nothing answers at {client.url}: start it first") from error
                 await asyncio.sleep(_READY_POLL_SECONDS)
         self.result["start_seconds"] = round(time.monotonic() - began, 1)
-        await warm_up_server(client)
+        if self._plan.warms_up:
+            await warm_up_server(client)
         info = await client.server_info()
         self.result["settings"] = {key: info.get(key) for key in _SETTINGS}
 

@@ -37,6 +37,7 @@ class ServerSpec:
     program: tuple[str, ...] = ()
     flags: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
+    only: frozenset[str] | None = None  # the workloads that it is for
 
     @property
     def is_baseline(self) -> bool:

@@ -18,29 +18,22 @@ from benchmarks.runner import Plan, run_plan
 from benchmarks.specs import ServerSpec
 from benchmarks.workloads import WORKLOADS, Decode, ServerTraits, decode_together, mean_gap
 
-_SHARED = {"vocab_size": shapes.VOCAB_SIZE, "head_dim": shapes.HEAD_SIZE, "num_key_value_heads": 8}
 _DRAFT_CONFIGS: dict[str, dict[str, object]] = {
     "EAGLE3": {  # as `scale-seq draft` writes it
         "architectures": ["LlamaForCausalLMEagle3"],
         "model_type": "llama",
+        **shapes.QWEN3_8B.fields,
         "num_hidden_layers": 1,
-        "hidden_size": shapes.HIDDEN_SIZE,
-        "intermediate_size": shapes.MLP_SIZE,
-        "num_attention_heads": shapes.QUERY_HEADS,
         "draft_vocab_size": 32_000,
         "fc_norm": True,
         "norm_output": True,
         "sliding_window": 512,
         "layer_types": ["sliding_attention"],
     },
-    "STANDALONE": {  # Qwen3-0.6B
+    "STANDALONE": {
         "architectures": ["Qwen3ForCausalLM"],
         "model_type": "qwen3",
-        "num_hidden_layers": 28,
-        "hidden_size": 1024,
-        "intermediate_size": 3072,
-        "num_attention_heads": 16,
-        "tie_word_embeddings": True,
+        **shapes.SHAPES["0.6b"].fields,
     },
 }
 # Ratios to plain decoding, in the order of `_WORKLOADS`. The pool's is a least, the others a most.
@@ -90,7 +83,7 @@ def write_draft(algorithm: str, folder: Path) -> tuple[str, ...]:
     if algorithm not in _DRAFT_CONFIGS:
         return "--speculative-algorithm", algorithm
     (draft := folder / algorithm).mkdir()
-    (draft / "config.json").write_text(json.dumps(_SHARED | _DRAFT_CONFIGS[algorithm]))
+    (draft / "config.json").write_text(json.dumps(_DRAFT_CONFIGS[algorithm]))
     return "--speculative-algorithm", algorithm, "--speculative-draft-model-path", str(draft)
 
 

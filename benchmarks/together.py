@@ -55,23 +55,23 @@ _WORKLOADS: list[Workload] = [
 ]
 
 
+def stored_pages(folder: Path) -> tuple[tuple[str, ...], dict[str, str]]:
+    """A server's flags and variables."""
+    flags = "--enable-hierarchical-cache --hicache-ratio 1.1 --hicache-storage-backend file"
+    return tuple(flags.split()), {
+        "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "pages"),
+        "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "16G",
+    }
+
+
 def list_servers(plain: ServerSpec, folder: Path) -> list[ServerSpec]:
+    pages, storage = stored_pages(folder)
     parts = {
         "eagle3": (speculation.write_draft("EAGLE3", folder), speculation.IN_EVERY_STEP),
         "lora": (lora.ROOM, {}),
         "fp8": (("--quantization", "fp8"), {}),
         "deterministic": (("--enable-deterministic-inference",), {}),
-        "caches": (
-            (
-                *("--enable-hierarchical-cache", "--hicache-ratio", "1.1"),
-                *("--hicache-storage-backend", "file"),
-                *("--enable-mixed-chunk", "--enable-streaming-session"),
-            ),
-            {
-                "SGLANG_HICACHE_FILE_BACKEND_STORAGE_DIR": str(folder / "pages"),
-                "SGLANG_HICACHE_FILE_BACKEND_MAX_SIZE": "8G",
-            },
-        ),
+        "caches": ((*pages, "--enable-mixed-chunk", "--enable-streaming-session"), storage),
         "saver": (("--enable-memory-saver",), {}),
         "replicas": (
             ("--dp-size", "2", "--mem-fraction-static", "0.95", *SHARING_A_CARD.split()),

@@ -13,11 +13,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from benchmarks import shapes
 from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqConfig, Qwen3ScaleSeqForCausalLM
 
-_QWEN3_0_6B: dict[str, Any] = {
-    **{"num_hidden_layers": 28, "hidden_size": 1024, "intermediate_size": 3072},
-    **{"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": shapes.HEAD_SIZE},
-    **{"vocab_size": shapes.VOCAB_SIZE, "tie_word_embeddings": True, "use_cache": False},
-}
+_QWEN3_0_6B = shapes.SHAPES["0.6b"].fields | {"use_cache": False}
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 
 

@@ -54,7 +54,7 @@ class Workload(ABC):
     def suits(self, flags: Sequence[str]) -> bool:
         return self.needed_flag in (None, *flags)
 
-    def floor(self, card: Card, streams: int) -> float | None:
+    def floor(self, card: Card, shape: shapes.Shape, streams: int) -> float | None:
         return None
 
 
@@ -76,9 +76,9 @@ class Decode(Workload):
         await decode_together(client, self.prompts(client), self.new_tokens, replies)
         return 1e3 * (median_gap(replies) if len(replies) > 1 else mean_gap(replies[0]))
 
-    def floor(self, card: Card, streams: int) -> float:
+    def floor(self, card: Card, shape: shapes.Shape, streams: int) -> float:
         mean_context_tokens = self.prompt_tokens + self.new_tokens // 2
-        return card.decode_ms(self.requests * mean_context_tokens * streams)
+        return card.decode_ms(shape, self.requests * mean_context_tokens * streams)
 
 
 async def decode_together(
@@ -138,8 +138,8 @@ class Prefill(Workload):
         seconds = [await self._first_token_seconds(client) for _ in range(self.num_prompts)]
         return 1e3 * statistics.median(seconds)
 
-    def floor(self, card: Card, streams: int) -> float:
-        return card.prefill_ms(self.prompt_tokens * streams)
+    def floor(self, card: Card, shape: shapes.Shape, streams: int) -> float:
+        return card.prefill_ms(shape, self.prompt_tokens * streams)
 
     async def _first_token_seconds(self, client: Client) -> float:
         await asyncio.sleep(_SETTLE_SECONDS)

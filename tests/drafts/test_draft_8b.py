@@ -17,7 +17,7 @@ pytestmark = pytest.mark.gpu_8b
 
 def write_hollow_model(folder):
     """The server makes up its weights, so the file has holes but for what the trainer reads."""
-    write_tokenizer(shapes.write_8b_shape(folder, 8))
+    write_tokenizer(shapes.QWEN3_8B.write(folder, 8))
     header, end = {}, 0
     for name, shape in checkpoint.tensor_shapes(
         checkpoint.check_config(read_config(folder))
@@ -43,4 +43,4 @@ def test_it_runs_to_its_end(tmp_path):
     drafting.train(model, out, "--minutes", 3, "--", "--load-format", "dummy")
     record = drafting.record(out)
     assert record["trained_tokens"] > record["generated_tokens"] > 10_000
-    assert read_config(out)["hidden_size"] == shapes.HIDDEN_SIZE
+    assert read_config(out)["hidden_size"] == shapes.QWEN3_8B.hidden_size

@@ -5,7 +5,7 @@ import json
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.shapes import write_8b_shape
+from benchmarks.shapes import QWEN3_8B
 from scale_seq.cli import main
 from support.server import Server
 
@@ -16,7 +16,7 @@ pytestmark = pytest.mark.gpu_8b
     "flags", ["", "--quantization fp8 --kv-cache-dtype fp8_e4m3 --context-length 32768"]
 )
 def test_the_pool_is_within_3_percent(tmp_path, flags):
-    model = write_8b_shape(tmp_path / "model", 8)
+    model = QWEN3_8B.write(tmp_path / "model", 8)
     report = CliRunner().invoke(main, ["doctor", str(model), "--json", *flags.split()])
     estimate = json.loads(report.stdout)["capacity"]["pool_tokens"]
     flags += " --load-format dummy --skip-tokenizer-init"

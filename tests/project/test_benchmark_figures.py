@@ -9,7 +9,7 @@ from benchmarks.client import Reply
 from benchmarks.comparison import list_entries
 from benchmarks.errors import StepFailed, UsageError
 from benchmarks.floors import CARDS
-from benchmarks.shapes import write_8b_shape
+from benchmarks.shapes import QWEN3_8B
 from benchmarks.workloads import WORKLOADS, longest_gap, mean_gap, median_gap
 
 H100 = "NVIDIA H100 80GB HBM3"
@@ -29,8 +29,9 @@ def server(name, values, streams=8, **settings):
     }
 
 
-def run(*servers, card=H100):
-    return {"started": "then", "card": {"name": card}, "versions": {}, "servers": list(servers)}
+def run(*servers, card=H100, shape="8b"):
+    conditions = {"started": "then", "shape": shape, "card": {"name": card}, "versions": {}}
+    return conditions | {"servers": list(servers)}
 
 
 def report(*runs):
@@ -50,7 +51,20 @@ def report(*runs):
     ],
 )
 def test_floors(name, streams, floor_ms):
-    assert WORKLOADS[name].floor(CARDS[H100], streams) == pytest.approx(floor_ms, rel=0.003)
+    floor = WORKLOADS[name].floor(CARDS[H100], QWEN3_8B, streams)
+    assert floor == pytest.approx(floor_ms, rel=0.003)
+
+
+@pytest.mark.parametrize(
+    ("shape", "streams", "ms", "share"), [("1.7b", 4, 1.90, 0.65), ("4b", 2, 3.85, 0.71)]
+)
+def test_another_shape_has_its_own_floor_and_not_the_baseline_of_the_8b(shape, streams, ms, share):
+    ours = run(server("ours", {"decode-1": [ms]}, streams), shape=shape)
+    baseline = run(server("baseline", {"decode-1": [7.0]}, streams))
+    entry = list_entries([ours])[0]
+    assert entry.share_of_floor(WORKLOADS["decode-1"]) == pytest.approx(share, abs=0.005)
+    assert f"## ours, n={streams}, {shape}" in report(ours)
+    assert "Speed-up" not in report(ours, baseline)
 
 
 def test_gaps_count_tokens_not_chunks():
@@ -154,6 +168,6 @@ def test_other_files_are_not_rendered(tmp_path, content):
 def test_the_8b_shape_loads_through_its_auto_map(tmp_path):
     from transformers import AutoConfig
 
-    config = AutoConfig.from_pretrained(write_8b_shape(tmp_path, 4), trust_remote_code=True)
+    config = AutoConfig.from_pretrained(QWEN3_8B.write(tmp_path, 4), trust_remote_code=True)
     assert (config.model_type, config.scale_seq_times) == ("qwen3_scale_seq", 3)
     assert config.max_position_embeddings == 131_072

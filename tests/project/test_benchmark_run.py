@@ -212,12 +212,12 @@ def test_a_time_limit_loses_no_result_and_leaves_no_server(tmp_path, kill):
 
 def test_a_running_server_is_driven_and_left_alive(tmp_path):
     from benchmarks.server import ServerProcess
-    from benchmarks.shapes import write_8b_shape
+    from benchmarks.shapes import QWEN3_8B
     from benchmarks.specs import parse_server
     from benchmarks.workloads import run_workload
 
     log = tmp_path / "server.log"
-    process = ServerProcess(parse_server(f"mock={MOCK}", 2), write_8b_shape(tmp_path, 2), log)
+    process = ServerProcess(parse_server(f"mock={MOCK}", 2), QWEN3_8B.write(tmp_path, 2), log)
     options = ("--server", f"live={process.url}", "--workloads", "pool", "--no-render")
     try:
         wait_until(lambda: bench(tmp_path, *options)[0].returncode == 0)

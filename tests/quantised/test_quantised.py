@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from benchmarks.shapes import W4A16, write_8b_shape
+from benchmarks.shapes import QWEN3_8B, W4A16
 from benchmarks.specs import parse_server
 from scale_seq.models.capacity import Flags, Host
 from scale_seq.models.diagnosis import Diagnosis
@@ -293,7 +293,7 @@ def test_launches_that_do_not_fit(tmp_path, usual):
 def test_the_benchmarks_servers_keep_every_projection_quantised(tmp_path, name, scheme):
     from sglang.srt.scale_seq.rules import checkpoint
 
-    model, flags = write_8b_shape(tmp_path, 8), shlex.join(parse_server(name, 8).flags)
+    model, flags = QWEN3_8B.write(tmp_path, 8), shlex.join(parse_server(name, 8).flags)
     args = resolve(model, flags, gpu_mb=H100_MB)
     fields = read_config(model) | json.loads(args.json_model_override_args)
     schemes = checkpoint.gpu_schemes(checkpoint.check_config(fields), 1, Host().card)
@@ -303,7 +303,7 @@ def test_the_benchmarks_servers_keep_every_projection_quantised(tmp_path, name, 
 
 def test_doctor_sizes_the_8b_shape(tmp_path):
     """6,945,767,424 weights take 33/64 of a byte each, beside the head and the norms."""
-    file = write_8b_shape(tmp_path, 8) / "config.json"
+    file = QWEN3_8B.write(tmp_path, 8) / "config.json"
     edit_config(tmp_path, quantization_config=W4A16 | {"kv_cache_scheme": quantised.KV_SCHEME})
     found = diagnosed(file, 24e9 / 2**30).capacity
     assert found["weight_bytes"] == 6_945_767_424 * 33 // 64 + 2 * (151_936 * 4096 + 308_224)

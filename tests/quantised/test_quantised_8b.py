@@ -7,7 +7,7 @@ import pytest
 import torch
 from click.testing import CliRunner
 
-from benchmarks.shapes import VOCAB_SIZE, W4A16, write_8b_shape
+from benchmarks.shapes import QWEN3_8B, VOCAB_SIZE, W4A16
 from scale_seq.cli import main
 from scale_seq.models.gpu import first_gpu
 from support.commands import edit_config
@@ -23,7 +23,7 @@ SMALL_CARD = "--chunked-prefill-size 256 --max-running-requests 256 --cuda-graph
 
 def test_24_gb_hold_20000_tokens_as_doctor_predicts(tmp_path):
     """This process takes the rest of the card."""
-    model = write_8b_shape(tmp_path / "model", 8)
+    model = QWEN3_8B.write(tmp_path / "model", 8)
     edit_config(model, quantization_config=W4A16)
     flags = "--kv-cache-dtype fp8_e4m3"
     sizing = f"--json --gpu-memory {BUDGET_BYTES / 2**30} {flags}"

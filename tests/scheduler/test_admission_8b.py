@@ -6,7 +6,7 @@ import random
 import psutil
 import pytest
 
-from benchmarks.shapes import VOCAB_SIZE, write_8b_shape
+from benchmarks.shapes import QWEN3_8B, VOCAB_SIZE
 from benchmarks.workloads import run_workload
 from support.host_cost import HostCost
 from support.launching import published_flags
@@ -27,7 +27,7 @@ def server(request, tmp_path_factory, host_cost):
     folder = tmp_path_factory.mktemp(request.param)
     chosen = {"published": published_flags(), "large_chunks": "--chunked-prefill-size 8192"}
     flags = f"{DUMMY} {chosen.get(request.param, '')}"
-    model = write_8b_shape(folder / "model", 8)
+    model = QWEN3_8B.write(folder / "model", 8)
     with Server(model, folder, flags, device="cuda", env=host_cost.env) as server:
         overridden = "using --chunked-prefill-size 2048 instead of" in server.log
         assert overridden == (request.param != "default")

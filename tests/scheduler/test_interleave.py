@@ -107,9 +107,9 @@ def test_a_turn_of_the_8b_shape_shrinks_with_the_context(context, tokens):
     config = SimpleNamespace(
         architectures=["Qwen3ScaleSeqForCausalLM"],
         scale_seq_times=7,
-        hidden_size=shapes.HIDDEN_SIZE,
-        intermediate_size=shapes.MLP_SIZE,
-        num_attention_heads=shapes.QUERY_HEADS,
+        hidden_size=shapes.QWEN3_8B.hidden_size,
+        intermediate_size=shapes.QWEN3_8B.mlp_size,
+        num_attention_heads=shapes.QWEN3_8B.query_heads,
         num_key_value_heads=8,
         head_dim=shapes.HEAD_SIZE,
     )

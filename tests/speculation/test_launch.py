@@ -83,7 +83,7 @@ def test_a_draft_that_does_not_fit_is_refused(model, tmp_path, algorithm, differ
 
 
 def test_the_benchmarks_servers_start_and_are_compared(model, tmp_path):
-    shape = shapes.write_8b_shape(tmp_path / "shape", 8)
+    shape = shapes.QWEN3_8B.write(tmp_path / "shape", 8)
     servers = benchmark.list_servers(specs.parse_server("ours", 8), tmp_path)
     for server in servers[::2]:
         args = resolve(shape, f"--attention-backend fa3 {' '.join(server.flags)}", gpu_mb=H100_MB)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from benchmarks.shapes import write_8b_shape
+from benchmarks.shapes import QWEN3_8B
 from scale_seq.errors import ToolError
 from scale_seq.models import capacity
 from scale_seq.models.capacity import Flags
@@ -177,7 +177,7 @@ def report(*args, code=0, **variables):
 
 @pytest.mark.parametrize("name", ["", "config.json"])
 def test_a_config_alone_is_sized_without_sglang_or_torch(tmp_path, name):
-    model = write_8b_shape(tmp_path, 8) / name
+    model = QWEN3_8B.write(tmp_path, 8) / name
     flags = "--context-length 8192 --kv-cache-dtype fp8_e4m3 --quantization fp8 --tp-size 2"
     found = report(model, "--gpu-memory", 80, *flags.split(), prelude=BARE)
     assert found["ok"] and found["launch_command"] is None
@@ -198,7 +198,7 @@ def test_a_config_alone_is_sized_without_sglang_or_torch(tmp_path, name):
     ],
 )
 def test_flags_that_the_server_would_refuse(tmp_path, flags, cause):
-    found = report(write_8b_shape(tmp_path, 8), *flags.split(), code=1, prelude=BARE)
+    found = report(QWEN3_8B.write(tmp_path, 8), *flags.split(), code=1, prelude=BARE)
     assert not found["ok"]
     assert any(cause in row["text"] for row in found["checks"] if row["level"] == "fail")
 

@@ -21,7 +21,7 @@ FLAGS = (
     f"{SAVER} --load-format dummy --skip-tokenizer-init --mem-fraction-static 0.82 "
     "--max-running-requests 32 --cuda-graph-bs-decode 1 --cuda-graph-bs-prefill 128"
 )
-BUCKET = shapes.VOCAB_SIZE * shapes.HIDDEN_SIZE  # values: one table
+BUCKET = shapes.VOCAB_SIZE * shapes.QWEN3_8B.hidden_size  # values: one table
 CYCLES = 5
 
 
@@ -54,7 +54,7 @@ def cycle_seconds(trainer, buckets):
 
 
 def seconds_a_gb(folder, streams, buffer, **env):
-    model = shapes.write_8b_shape(folder / "model", streams)
+    model = shapes.QWEN3_8B.write(folder / "model", streams)
     with Server(model, folder, FLAGS, device="cuda", env=ADMIN | env) as server:
         trainer = OnCard(server, folder, tolerance=None)
         buckets = fill_buckets(trainer.config, buffer)

@@ -11,7 +11,7 @@ import torch
 from click.testing import CliRunner
 from transformers import Qwen3Config
 
-from benchmarks.shapes import write_8b_shape
+from benchmarks.shapes import QWEN3_8B
 from scale_seq.cli import main
 from scale_seq.models import capacity
 from scale_seq.models.checks import read_config
@@ -110,7 +110,7 @@ def test_doctor_divides_memory_as_the_server_does(tmp_path, first_layer, flags):
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.scale_seq.scheduler.windows import pools
 
-    edit_config(write_8b_shape(tmp_path, 8), **window(4096, max_window_layers=first_layer))
+    edit_config(QWEN3_8B.write(tmp_path, 8), **window(4096, max_window_layers=first_layer))
     options = ["--gpu-memory", str(H100_MB / 1024), "--json", *flags.split()]
     printed = CliRunner().invoke(main, ["doctor", str(tmp_path), *options]).stdout
     found = json.loads(printed)["capacity"]

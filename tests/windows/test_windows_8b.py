@@ -6,7 +6,7 @@ import random
 import pytest
 from click.testing import CliRunner
 
-from benchmarks.shapes import VOCAB_SIZE, write_8b_shape
+from benchmarks.shapes import QWEN3_8B, VOCAB_SIZE
 from scale_seq.cli import main
 from scale_seq.models import capacity
 from scale_seq.models.checks import read_config
@@ -23,7 +23,7 @@ FLAGS = (
 
 
 def test_a_long_request_holds_less(tmp_path):
-    model = write_8b_shape(tmp_path / "model", 8)
+    model = QWEN3_8B.write(tmp_path / "model", 8)
     stored = json.loads((model / "config.json").read_text())
     fields = stored | windows.window(4096, max_window_layers=9)
     (model / "config.json").write_text(json.dumps(fields))
