@@ -11,6 +11,7 @@ from sglang.srt.scale_seq.state import state_of
 
 Parts = tuple[str | None, str | None]  # the reasoning, and the text
 _DETECTORS = ("Qwen3Detector", "DeepSeekR1Detector")
+_TAG_START = "<"
 
 
 @dataclass
@@ -18,6 +19,7 @@ class _Stream:
     text: str = ""
     reasoning: Sent = field(default_factory=Sent)
     answer: Sent = field(default_factory=Sent)
+    open_part: Sent | None = None  # where the last chunk went, if nothing is held back
 
 
 def parse_whole(proceed: Callable[..., Parts], parser: Any, text: str) -> Parts:
@@ -36,11 +38,18 @@ def parse_chunk(proceed: Callable[[], Parts], parser: Any, chunk: str) -> Parts:
         return proceed()
     stream, detector = state_of(parser, _Stream), parser.detector
     stream.text += chunk
+    has_no_tag = _TAG_START not in chunk
+    if has_no_tag and stream.open_part:  # parsing it all again would cost a long reply dearly
+        stream.open_part.text += chunk
+        return (chunk, "") if stream.open_part is stream.reasoning else ("", chunk)
     text = stream.text if is_last.get() else _settled(detector, stream.text)
     reasoning, answer = parser.parse_non_stream(text)
     if not (detector.stream_reasoning or is_last.get() or detector.think_end_token in text):
         reasoning = None
-    return stream.reasoning.extend_to(reasoning), stream.answer.extend_to(answer)
+    new = stream.reasoning.extend_to(reasoning), stream.answer.extend_to(answer)
+    parts = {(chunk, ""): stream.reasoning, ("", chunk): stream.answer}
+    stream.open_part = parts.get(new) if chunk and has_no_tag else None
+    return new
 
 
 def _settled(detector: Any, text: str) -> str:
