@@ -6,11 +6,12 @@ import signal
 import sys
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from benchmarks import (
+    commands,
     drafts,
     interfaces,
     kv_quality,
@@ -106,8 +107,11 @@ def run(
             "model's tokenizer and chat template.",
         ),
     ] = None,
+    with_commands: Annotated[
+        bool, typer.Option("--commands", help="Instead, time scale-seq's commands on --model.")
+    ] = False,
     model: Annotated[
-        Path | None, typer.Option(exists=True, help="A real one, for --draft or --kv-quality.")
+        Path | None, typer.Option(exists=True, help="A real one, where a mode needs it.")
     ] = None,
 ) -> None:
     """Start each server in turn on a shape with dummy weights, and measure it.
@@ -130,25 +134,23 @@ def run(
         profiled=profile or [],
         shape=shapes.SHAPES[shape],
         tokenizer=tokenizer,
-        model=model if draft or text else None,
+        model=model if draft or text or with_commands else None,
         draft=draft,
         text=text,
     )
     _check(plan)
     modes = {
-        speculation: with_drafts,
-        lora: with_adapter,
-        together: in_combination,
-        drafts: bool(draft),
-        kv_quality: bool(text),
-        interfaces: bool(tokenizer),
+        "--speculation": with_drafts and speculation,
+        "--lora": with_adapter and lora,
+        "--together": in_combination and together,
+        "--draft": draft and drafts,
+        "--kv-quality": text and kv_quality,
+        "--interfaces": tokenizer and interfaces,
+        "--commands": with_commands and commands,
     }
-    if sum(modes.values()) > 1:
-        raise UsageError(
-            "give only one of --speculation, --lora, --together, --draft, --kv-quality and "
-            "--interfaces"
-        )
-    special = next((mode for mode, is_chosen in modes.items() if is_chosen), None)
+    if len(chosen := {flag: mode for flag, mode in modes.items() if mode}) > 1:
+        raise UsageError(f"give only one of {' and '.join(chosen)}")
+    special: Any = next(iter(chosen.values()), None)
     if special not in (None, interfaces) and plan.shape != shapes.QWEN3_8B:
         raise UsageError("--shape goes only with --interfaces or the usual workloads: remove it")
     _make_folder_for(out)

@@ -10,6 +10,7 @@ import sys
 from collections import namedtuple
 
 import numpy as np
+import psutil
 import pytest
 import torch
 
@@ -98,6 +99,25 @@ def test_a_stopped_run_loses_nothing_and_writes_no_draft(model, tmp_path):
     drafting.train(model, out, "--minutes", 0.3, "--device", "cpu")
     assert torch.load(work / "checkpoint.pt")["steps"] > steps
     assert contents(work / "states").items() >= files.items()
+
+
+@pytest.mark.slow
+def test_a_model_without_a_chat_template_gets_a_draft_after_a_kill(tmp_path):
+    model, out = drafting.write_model(tmp_path / "model"), tmp_path / "out"
+    (model / "chat_template.jinja").unlink()
+    process, states = drafting.start(model, out, "--device", "cpu"), tmp_path / "out.work/states"
+    assert any("Generating" in line for line in process.stdout)
+    while len(list(states.glob("*.safetensors"))) < 60:
+        assert process.poll() is None
+    started = psutil.Process(process.pid).children(recursive=True)
+    process.kill()
+    process.communicate()
+    assert started and not psutil.wait_procs(started, timeout=30)[1] and not out.exists()
+    kept = {file: file.read_bytes() for file in states.glob("*.safetensors")}
+    printed, _ = drafting.train(model, out, *BRIEFLY)
+    assert drafting.record(out)["trained_tokens"] > 0
+    assert contents(states).items() >= kept.items()
+    assert served(model, out, out, tmp_path) == pytest.approx(printed, abs=0.03)
 
 
 @pytest.mark.slow

@@ -241,6 +241,11 @@ def test_a_running_server_is_driven_and_left_alive(tmp_path):
         (["--baseline", "A=1"], "needs the command"),
         (["--sweep", "theirs"], "no server is called 'theirs'"),
         (["--profile", "ours", "--workloads", "chat"], "--profile needs one of"),
+        (["--shape", "7b"], "choose from 8b, 4b"),
+        (["--shape", "4b", "--lora"], "--shape goes only with"),
+        (["--lora", "--together"], "only one of --lora and --together"),
+        (["--interfaces", ".", "--workloads", "chat"], "choose from plain/*, grammar/*"),
+        (["--commands"], "needs --model"),
         (["--out", "results"], "must name a .json file"),
     ],
 )
