@@ -30,6 +30,12 @@ def test_every_release_is_locked_to_exact_versions_of_what_it_asks_for(release):
         assert lines(folder / "cpu.txt") < lines(folder / "cpu-slow.txt")
 
 
+@pytest.mark.parametrize("release", project.releases())
+def test_every_release_has_a_gpu_lock_with_the_torch_of_its_cpu_lock(release):
+    cpu, gpu = (lines(REQUIREMENTS / release / f"{device}.txt") for device in ("cpu", "gpu"))
+    assert {pin for pin in cpu if pin.startswith(("torch==", "triton=="))} < gpu
+
+
 def test_a_wheel_gives_its_pins_and_the_packages_that_a_start_imports(tmp_path):
     requirements = [
         "torch==9.0",

@@ -39,13 +39,19 @@ def lock_release(
     # On a GPU, sglang's own metadata says what it needs.
     with tempfile.NamedTemporaryFile("w", suffix=".in") as sglang:
         print(f"sglang=={release}", file=sglang, flush=True)
+        gpu: list[str | Path] = [sglang.name, "--no-emit-package", "sglang"]
+        if (excludes := folder / "gpu-excludes.in").exists():
+            gpu += ["--excludes", excludes]
         try:
-            _resolve(folder / "gpu.txt", neighbour, sglang.name, "--no-emit-package", "sglang")
+            _resolve(folder / "gpu.txt", neighbour, *gpu)
         except SetupError:
             # An index may lack a new release's kernels.
             if (folder / "gpu.txt").exists():
                 raise
-            say(f"{release} has no GPU lock, so its GPU set-up follows sglang's own pins")
+            say(
+                f"{release} has no GPU lock, so its GPU set-up follows sglang's own pins. To lock "
+                f"the rest, name what the index lacks in {shown(excludes)}."
+            )
 
 
 def _resolve(pins: Path, neighbour: Path | None, *arguments: str | Path) -> None:

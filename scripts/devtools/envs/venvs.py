@@ -123,7 +123,9 @@ def server_venv(
         venv.create(_GPU_PYTHONS if device == "gpu" else _PYTHONS)
         if pins.exists():
             venv.install_pins(pins)
-            venv.install("sglang", release, f"Installing sglang {release}", "--no-deps", *sglang)
+            is_partial = pins.with_name(f"{device}-excludes.in").exists()
+            rest: list[str | Path] = ["--constraints", pins] if is_partial else ["--no-deps"]
+            venv.install("sglang", release, f"Installing sglang {release}", *rest, *sglang)
         else:
             title = f"Installing sglang {release} by its own pins, since it has no GPU lock here"
             venv.install("sglang", release, title, *sglang, "-r", REQUIREMENTS / "dev.in")
