@@ -29,6 +29,18 @@ def test_across_chunks_and_a_cached_prompt(server, talker, rng, length, new_toke
         assert_states(talker, prompt, reply)
 
 
+def test_a_stream_has_them_once_at_its_end(server, talker, rng):
+    prompt, sampling = random_prompt(rng, 37), {"max_new_tokens": 6, "temperature": 0}
+    body = {"input_ids": prompt, "sampling_params": sampling, "return_hidden_states": True}
+    *earlier, last = events(server, "/generate", body)
+    assert earlier and not any("hidden_states" in chunk["meta_info"] for chunk in earlier)
+    assert_states(talker, prompt, last)
+    for chunk in events(server, "/generate", body | {"return_hidden_states": "last"}):
+        assert len(chunk["meta_info"]["hidden_states"]) == len(
+            last["meta_info"]["hidden_states"][1]
+        )
+
+
 def test_each_sample_has_its_own(server, talker, rng):
     prompt = random_prompt(rng, 37)
     sampling = {"max_new_tokens": 3, "temperature": 0, "n": 2}
@@ -70,14 +82,16 @@ def test_neighbours_ask_for_other_states(server, talker, rng):
 
 
 @pytest.mark.parametrize("mode", [True, "last"])
-@pytest.mark.parametrize("new_tokens", [1, 3])
+@pytest.mark.parametrize("new_tokens", [0, 1, 3])
 def test_a_completion_has_its_last_state(server, talker, new_tokens, mode):
     prompt = "A prompt that is longer than one chunk."
     body = {"model": "m", "prompt": prompt, "max_tokens": new_tokens, "temperature": 0}
     body["return_hidden_states"] = mode
-    expected = talker.states(talker.encode(prompt + talker.greedy(prompt, new_tokens)))[-2]
+    fed = talker.encode(prompt + talker.greedy(prompt, max(new_tokens, 1)))[:-1]
+    expected, cached = talker.states(fed)[-1], server.metric("cached_tokens_total")
     for reply in (
         answer(server, "/v1/completions", body),
         events(server, "/v1/completions", body)[-1],
     ):
         assert_close(torch.tensor(reply["choices"][0]["hidden_states"]), expected)
+    assert server.metric("cached_tokens_total") > cached  # no state of the prefix is needed

@@ -117,6 +117,13 @@ HOOKS.add(
     "requests.body:encode_reply",
     "FastAPI would walk a large reply in Python, on the event loop.",
 )
+HOOKS.add(
+    "before",
+    f"{_OPENAI}.serving_base:OpenAIServingBase.handle_request",
+    "self, request, raw_request",
+    "requests.fields:ask_for_the_last_state",
+    "These routes return one hidden state, and would have all of them computed and sent.",
+)
 for _route in ("Tokenize", "Detokenize"):
     HOOKS.add(
         "around",

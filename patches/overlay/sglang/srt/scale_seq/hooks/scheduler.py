@@ -29,6 +29,13 @@ HOOKS.add(
 )
 HOOKS.add(
     "before",
+    f"{COMPONENTS}.output_streamer:_GenerationStreamAccumulator.to_payload",
+    "self, *, dp_rank, is_idle_batch",
+    "scheduler.hidden_states:hold_until_the_end",
+    "Each chunk would carry all the hidden states so far, the prompt's included.",
+)
+HOOKS.add(
+    "before",
     "sglang.srt.layers.sampler:Sampler._preprocess_logits",
     {"<1.0.1": "self, logits, sampling_info"},
     "scheduler.grammar_exhausted:unmask_rows_of_sampler",

@@ -136,3 +136,9 @@ def _is_given(value: Any) -> bool:
     if isinstance(value, list):
         return any(map(_is_given, value))
     return not values.is_empty(value) and value is not False
+
+
+def ask_for_the_last_state(_serving: Any, request: Any) -> None:
+    """Of an OpenAI request."""
+    if getattr(request, "return_hidden_states", None) is True:
+        request.return_hidden_states = "last"

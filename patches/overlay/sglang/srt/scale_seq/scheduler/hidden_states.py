@@ -42,3 +42,10 @@ def keep_each_once(
             request.hidden_states.append(attempts[request.retraction_count])
             attempts.clear()
     return start + num_tokens
+
+
+def hold_until_the_end(outputs: Any) -> None:
+    """Those of `"last"` are one vector, which each chunk still gets."""
+    for index, states in enumerate(outputs.output_hidden_states or ()):
+        if states and isinstance(states[0], list) and outputs.finished_reasons[index] is None:
+            outputs.output_hidden_states[index] = None
