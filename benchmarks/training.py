@@ -13,7 +13,7 @@ from transformers import Qwen3Config, Qwen3ForCausalLM
 from benchmarks import shapes
 from scale_seq.models.modeling_qwen3_scale_seq import Qwen3ScaleSeqConfig, Qwen3ScaleSeqForCausalLM
 
-_QWEN3_0_6B = shapes.SHAPES["0.6b"].fields | {"use_cache": False}
+_QWEN3_0_6B: dict[str, Any] = shapes.SHAPES["0.6b"].fields | {"use_cache": False}
 _WARM_UP_STEPS, _TIMED_STEPS = 2, 5
 
 

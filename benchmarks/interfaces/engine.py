@@ -35,11 +35,11 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    import sglang
+    from sglang.srt.entrypoints.engine import Engine
     from sglang.srt.server_args import prepare_server_args
 
     arguments = prepare_server_args(sys.argv[1:])
-    _Handler.engine = sglang.Engine(server_args=arguments)
+    _Handler.engine = Engine(server_args=arguments)
     HTTPServer((arguments.host, arguments.port), _Handler).serve_forever()
 
 

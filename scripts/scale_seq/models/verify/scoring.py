@@ -46,7 +46,7 @@ def score(source: Source, transcript: Transcript, precision: Precision, context:
     def rotations(rows: torch.Tensor) -> Any:
         return rope(rows, torch.arange(rows.shape[1], device=device)[None])
 
-    def run(layer: nn.Module, rows: torch.Tensor, cache: Any = None) -> Any:
+    def run(layer: qwen3.Qwen3DecoderLayer, rows: torch.Tensor, cache: Any = None) -> Any:
         mask = _mask(layer.self_attn.sliding_window, rows)
         return layer(rows, mask, past_key_values=cache, position_embeddings=rotations(rows))
 

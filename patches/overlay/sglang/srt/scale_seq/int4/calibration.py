@@ -89,8 +89,8 @@ class _Observer:
         visible = q.new_ones(num_rows, num_rows, dtype=torch.bool).tril_()
         if window and layer.layer_id in window.layers:
             visible.triu_(1 - window.rows)
-        heads = (x.transpose(0, 1)[None] for x in self.heads)
-        attended = scaled_dot_product_attention(*heads, attn_mask=visible, enable_gqa=True)
+        queries, keys, values = (x.transpose(0, 1)[None] for x in self.heads)
+        attended = scaled_dot_product_attention(queries, keys, values, visible, enable_gqa=True)
         return attended[0].transpose(0, 1).contiguous()
 
 
