@@ -14,7 +14,6 @@ from benchmarks import results, tables
 from benchmarks.client import Client
 from benchmarks.errors import StepFailed, UsageError
 from benchmarks.runner import Plan, run_plan
-from benchmarks.specs import COMMON_FLAGS
 from benchmarks.workloads import ServerTraits, Workload
 
 _TIMES = (1, 10)
@@ -77,7 +76,7 @@ def measure(plan: Plan) -> results.Run:
     if len(plan.servers) > 1 or not plan.model:
         raise UsageError("--commands needs --model, and at most one server")
     config, given = open_source(str(plan.model)).config, plan.servers[0]
-    server = replace(given, flags=("--skip-server-warmup", *given.flags[len(COMMON_FLAGS) :]))
+    server = replace(given, flags=("--skip-server-warmup", *given.own_flags))
     with tempfile.TemporaryDirectory(prefix="commands-") as name:
         workloads = [
             command

@@ -10,7 +10,6 @@ from benchmarks import results
 from benchmarks.client import Client, together
 from benchmarks.errors import UsageError
 from benchmarks.runner import Plan, run_plan
-from benchmarks.specs import COMMON_FLAGS
 from benchmarks.speculation import IN_EVERY_STEP
 from benchmarks.workloads import ServerTraits, Workload
 
@@ -88,7 +87,7 @@ def measure(plan: Plan) -> results.Run:
         Answers("speed-32", None, prompts, 32),
     ]
     given = plan.servers[0]
-    flags = (*_FLAGS, *given.flags[len(COMMON_FLAGS) :])
+    flags = (*_FLAGS, *given.own_flags)
     eagle = ("--speculative-algorithm", "EAGLE3", "--speculative-draft-model-path", str(plan.draft))
     always = given.env | IN_EVERY_STEP
     servers = [

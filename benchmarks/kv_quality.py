@@ -13,7 +13,6 @@ from benchmarks import results, tables
 from benchmarks.client import Client
 from benchmarks.errors import StepFailed, UsageError
 from benchmarks.runner import Plan, run_plan
-from benchmarks.specs import COMMON_FLAGS
 from benchmarks.workloads import ServerTraits, Workload
 
 LENGTHS = (512, 4096)  # of the passages. Each length gets half of the text.
@@ -110,7 +109,7 @@ def measure(plan: Plan) -> results.Run:
         for size in LENGTHS
         for index, name in enumerate(("kl", "same-top"))
     ]
-    flags = (*_FLAGS, *given.flags[len(COMMON_FLAGS) :], "--kv-cache-dtype")
+    flags = (*_FLAGS, *given.own_flags, "--kv-cache-dtype")
     formats = [name for name in _FORMATS if not (name.startswith("fp8") and "cpu" in flags)]
     servers = [replace(given, name=name, flags=(*flags, name)) for name in formats]
     vocab_size = len(passages[LENGTHS[0]].head)

@@ -40,6 +40,11 @@ class ServerSpec:
     only: frozenset[str] | None = None  # the workloads that it is for
 
     @property
+    def own_flags(self) -> tuple[str, ...]:
+        """Without those for a shape with dummy weights."""
+        return self.flags[len(COMMON_FLAGS) :]
+
+    @property
     def is_baseline(self) -> bool:
         return self.name == BASELINE_NAME
 

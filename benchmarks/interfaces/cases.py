@@ -5,7 +5,6 @@ import json
 import random
 import time
 from dataclasses import dataclass
-from itertools import product
 from typing import NamedTuple
 
 from benchmarks.client import Client, together
@@ -117,9 +116,11 @@ def _has(interface: Interface, feature: Feature) -> bool:
     )
 
 
-WORKLOADS = {
-    "/".join(names): Case("/".join(names), None, feature, size, interface)
-    for names in product(FEATURES, SIZES, INTERFACES)
-    for feature, size, interface in [(FEATURES[names[0]], SIZES[names[1]], INTERFACES[names[2]])]
+_CASES = (
+    Case(f"{feature_name}/{size_name}/{interface_name}", None, feature, size, interface)
+    for feature_name, feature in FEATURES.items()
+    for size_name, size in SIZES.items()
+    for interface_name, interface in INTERFACES.items()
     if _has(interface, feature)
-}
+)
+WORKLOADS = {case.name: case for case in _CASES}
