@@ -23,7 +23,7 @@ FP8_KV = {"num_bits": 8, "type": "float", "strategy": "tensor", "symmetric": Tru
     "--scheme",
     default="W4A16",
     show_default=True,
-    type=click.Choice(["W4A16", "FP8_DYNAMIC", "FP8_BLOCK", "FP8"]),
+    type=click.Choice(["W4A16", "W4A16_ASYM", "FP8_DYNAMIC", "FP8_BLOCK", "FP8"]),
 )
 @click.option("--kv-scales", is_flag=True, help="Also calibrate scales for FP8 KV.")
 @click.option("--skip", multiple=True, help="A module to leave as it is: a name, or re:PATTERN.")
@@ -48,7 +48,7 @@ def main(
     model: Any = AutoModelForCausalLM.from_pretrained(
         source, trust_remote_code=True, dtype=torch.bfloat16
     )
-    modifier = GPTQModifier if scheme == "W4A16" else QuantizationModifier
+    modifier = GPTQModifier if scheme.startswith("W4A16") else QuantizationModifier
     recipe = modifier(
         targets="Linear",
         scheme=scheme,

@@ -3,26 +3,35 @@ import torch
 from torch.nn.functional import silu
 
 from sglang.srt.scale_seq.kernels.gemm import multiply
+from sglang.srt.scale_seq.kernels.gemm_w4a16 import pack
 from sglang.srt.scale_seq.kernels.operands import Matrix
 
 
-def random_matrix(rows, size, stream_k, device, dtype):
+def random_matrix(rows, size, spread, device, dtype):
     """And the values that it stands for."""
     values = torch.randn(rows, size, device=device)
     if dtype != torch.float8_e4m3fn:
-        values = (values * stream_k).to(dtype)
+        values = (values * spread).to(dtype)
         return Matrix(values), values.double()
     values = (values * 50).to(dtype)
-    scales = (torch.rand(rows, device=device) + 0.5) * stream_k / 50
+    scales = (torch.rand(rows, device=device) + 0.5) * spread / 50
     return Matrix(values, scales), values.double() * scales[:, None]
+
+
+def packed_matrix(rows, size, spread, device, group_size):
+    codes = torch.randint(16, (rows, size), device=device)
+    zeros = torch.randint(16, (rows, size // group_size), device=device)
+    scales = ((torch.rand(zeros.shape, device=device) + 0.5) * spread / 6).bfloat16()
+    exact = (codes.unflatten(1, (-1, group_size)) - zeros[..., None]) * scales[..., None].double()
+    return pack(codes, zeros, scales), exact.flatten(1)
 
 
 @pytest.fixture
 def check(device, dtype, assert_close):
-    def check(rows, in_size, out_size, operand_dtype):
+    def check(rows, in_size, out_size, operand_dtype, group_size=None):
         inputs, exact_inputs = random_matrix(rows, in_size, 1, device, operand_dtype)
-        weight, exact_weight = random_matrix(
-            2 * out_size, in_size, in_size**-0.5, device, operand_dtype
+        weight, exact_weight = (packed_matrix if group_size else random_matrix)(
+            2 * out_size, in_size, in_size**-0.5, device, group_size or operand_dtype
         )
         exact = exact_inputs @ exact_weight.T
         gate, up = exact.chunk(2, -1)
@@ -51,3 +60,17 @@ def test_every_tiling(check, rows, operand_dtype):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernels are for Hopper")
     check(rows, 1104, 1160, operand_dtype)
+
+
+@pytest.mark.parametrize(
+    ("rows", "in_size", "group_size"), [(1, 128, 128), (7, 1024, 32), (9, 768, 64), (40, 384, 32)]
+)
+def test_four_bits(check, dtype, rows, in_size, group_size):
+    check(rows, in_size, 37, dtype, group_size)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("device", ["cuda"], indirect=True)
+@pytest.mark.parametrize("rows", [8, 16, 17, 64, 65, 129, 257, 513, 2307])
+def test_every_tiling_of_four_bits(check, dtype, rows):
+    check(rows, 2048, 1160, dtype, 128)

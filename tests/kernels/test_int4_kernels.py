@@ -8,7 +8,7 @@ import torch
 from sglang.srt.scale_seq.attention.cascade import plan_cascade
 from sglang.srt.scale_seq.int4 import packing
 from sglang.srt.scale_seq.int4.pieces import Pieces
-from sglang.srt.scale_seq.int4.read_kernels import STEP, int4_layout, unpack_pages
+from sglang.srt.scale_seq.int4.read_kernels import STEP, WIDE, int4_layout, unpack_pages
 from sglang.srt.scale_seq.int4.store_kernel import rotate_and_pack
 from sglang.srt.scale_seq.kernels.paged_attention import paged_attention
 from sglang.srt.scale_seq.model.rope import rotate
@@ -59,8 +59,8 @@ class Pool:
         rows = ([count * self.streams for count in each] for each in (self.tokens, new_tokens))
         return make_batch(self.pages, *rows, self.device, **fields)
 
-    def plan(self, batch, **options):
-        return batch.bind(paged_attention, tiling=STEP, layout=self.layout, **options)
+    def plan(self, batch, tiling=STEP, **options):
+        return batch.bind(paged_attention, tiling=tiling, layout=self.layout, **options)
 
     def run(self, attend, batch, dtype):
         q = torch.randn(int(batch.q_starts[-1]), HEADS, HEAD_DIM, device=self.device, dtype=dtype)
@@ -68,15 +68,17 @@ class Pool:
         return out, plain_attention(q, self.plain, batch)
 
 
-@pytest.mark.parametrize("num_splits", [1, 3])
+@pytest.mark.parametrize(("tiling", "num_splits"), [(STEP, 1), (STEP, 3), (WIDE, 3)])
 @pytest.mark.parametrize(
     ("streams", "page_size", "window_rows"), [(3, 1, None), (8, 16, None), (3, 4, 70), (1, 64, 33)]
 )
-def test_attention(device, dtype, assert_close, streams, page_size, window_rows, num_splits):
+def test_attention(
+    device, dtype, assert_close, streams, page_size, window_rows, tiling, num_splits
+):
     pool = Pool(streams, page_size, [1, 200 // streams, 25], device)
     batch = pool.batch([1, 1, 5], window_rows=window_rows)
     splits = {"num_splits": num_splits, "split_rows": ints(128, device)} if num_splits > 1 else {}
-    assert_close(*pool.run(pool.plan(batch, **splits), batch, dtype), FLOAT16_PRODUCTS)
+    assert_close(*pool.run(pool.plan(batch, tiling, **splits), batch, dtype), FLOAT16_PRODUCTS)
 
 
 @pytest.mark.parametrize("v_size", [1e-4, 100])

@@ -116,7 +116,9 @@ RECIPES = {
     "fp8 by tensor": quantised.BY_TENSOR,
     "w4a16": W4_MIX,
     "the head too": compressed(w4a16(64), {"lm_head": FP8_BLOCK}),
-    "ragged, with biases": replace(compressed(w4a16(128), {"mlp.up": FP8_BLOCK}), shape=RAGGED),
+    "ragged, with biases": replace(
+        compressed(w4a16(128, symmetric=False), {"mlp.up": FP8_BLOCK}), shape=RAGGED
+    ),
     "a tied head": replace(W4, shape={"tie_word_embeddings": True}),
     "skipped by ending": by_block(["o_proj"], ignored_layers=["o_proj", "mlp.gate"]),
     "skipped by pattern": by_block(["mlp"], modules_to_not_convert=["model.layers.*.mlp"]),
@@ -136,10 +138,12 @@ def test_the_cpu_loads_the_dequantised_weights(tmp_path, name):
 
 
 @pytest.mark.parametrize("recipe", [BLOCKS, FP8_MIX, W4_MIX], ids=["by block", "fp8", "w4a16"])
-def test_sglangs_gpu_methods_get_every_code_and_scale(tmp_path, recipe):
-    """Up to where the kernels would repack them."""
+def test_the_gpus_methods_get_every_code_and_scale(tmp_path, recipe):
+    """Up to where sglang's kernels would repack them."""
     from sglang.srt.layers.quantization.compressed_tensors import compressed_tensors
     from sglang.srt.model_loader.loader import DefaultModelLoader
+    from sglang.srt.scale_seq.kernels.gemm_w4a16 import dequantise
+    from sglang.srt.scale_seq.kernels.operands import Matrix
     from sglang.srt.scale_seq.model.quantised import methods
 
     folder = quantised.write(tmp_path / "model", recipe)
@@ -164,7 +168,11 @@ def test_sglangs_gpu_methods_get_every_code_and_scale(tmp_path, recipe):
         first = name.replace("qkv", "q").replace("gate_up", "gate")
         if scheme := model.quant_config.schemes.get(first):
             scheme = scheme._replace(scale_name=methods.scale_name(scheme))
-            found, num_quantised = scheme.dequantise(parts, expected.shape[1]), num_quantised + 1
+            num_quantised += 1
+            if scheme.bits == 4:  # through its kernel, in Triton's interpreter
+                found = dequantise(Matrix(found, linear.weight_scale), expected.dtype).values
+            else:
+                found = scheme.dequantise(parts, expected.shape[1])
         assert torch.equal(found, expected), name
     assert num_quantised == (6 if recipe is BLOCKS else 7)
     for index, layer in enumerate(model.model.layers if recipe.has_kv_scales else ()):
@@ -197,6 +205,7 @@ def test_a_single_scale_may_have_no_dimension(tmp_path):
         (W4, f"{DOWN}.weight_scale", torch.ones(256, 8), "calls for [256, 4]"),
         (W4, f"{DOWN}.weight_scale", torch.ones(256, 4).tril().log().bfloat16(), "infinity"),
         (W4, f"{DOWN}.weight_zero_point", torch.ones(32, 4).int(), "no place"),
+        (W4_MIX, f"{DOWN}.weight_zero_point", ABSENT, "lacks"),
         (W4, f"{DOWN}.weight_g_idx", torch.ones(512).int(), "no place"),
         (W4, K_SCALE, ABSENT, "lacks"),
         (W4, K_SCALE, torch.ones(2), "calls for [1]"),
@@ -222,7 +231,7 @@ def test_a_tensor_at_fault_is_named(tmp_path, recipe, name, tensor, words):
         (CHANNELS, "group.weights.num_bits", 4),
         (CHANNELS, "group.weights.strategy", "group"),
         (CHANNELS, "group.output_activations", quantised.KV_SCHEME),
-        (W4, "group.weights.symmetric", False),
+        (CHANNELS, "group.weights.symmetric", False),
         (W4, "group.weights.num_bits", 8),
         (W4, "group.weights.actorder", "group"),
         (W4, "group.weights.group_size", 16),
@@ -302,11 +311,11 @@ def test_the_benchmarks_servers_keep_every_projection_quantised(tmp_path, name, 
 
 
 def test_doctor_sizes_the_8b_shape(tmp_path):
-    """6,945,767,424 weights take 33/64 of a byte each, beside the head and the norms."""
+    """6,945,767,424 weights take 17/32 of a byte each, beside the head and the norms."""
     file = QWEN3_8B.write(tmp_path, 8) / "config.json"
     edit_config(tmp_path, quantization_config=W4A16 | {"kv_cache_scheme": quantised.KV_SCHEME})
     found = diagnosed(file, 24e9 / 2**30).capacity
-    assert found["weight_bytes"] == 6_945_767_424 * 33 // 64 + 2 * (151_936 * 4096 + 308_224)
+    assert found["weight_bytes"] == 6_945_767_424 * 17 // 32 + 2 * (151_936 * 4096 + 308_224)
     assert found["kv_bytes_per_token"] == 8 * 36 * 2 * 1024
     assert found["pool_tokens"] >= 20_000
     for unquantised in (

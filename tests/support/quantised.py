@@ -41,9 +41,11 @@ class Way(NamedTuple):
         }
 
 
-def w4a16(size):
+def w4a16(size, symmetric=True):
     strategy = "group" if size else "channel"
-    return Way((1, size), _INT4 | {"strategy": strategy, "group_size": size})
+    return Way(
+        (1, size), _INT4 | {"strategy": strategy, "group_size": size, "symmetric": symmetric}
+    )
 
 
 _DYNAMIC = _FP8 | {"dynamic": True}
@@ -112,14 +114,19 @@ FP8_MIX = compressed(
 )
 W4_MIX = compressed(
     w4a16(128),
-    {r"0\.self_attn": w4a16(32), r"1\.self_attn": w4a16(64), r"1\.mlp": w4a16(None)},
+    {
+        r"0\.self_attn\.[qo]": w4a16(32, symmetric=False),
+        r"0\.self_attn\.[kv]": w4a16(32),
+        r"1\.self_attn": w4a16(64),
+        r"1\.mlp": w4a16(None, symmetric=False),
+    },
     skipped=[r"1\.self_attn\.k_proj"],
     kv_scales=True,
 )
 W4 = compressed(w4a16(128), kv_scales=True)
 # Each kernel, under both kinds of parallel layer.
 EVERY_KERNEL = compressed(
-    w4a16(128),
+    w4a16(128, symmetric=False),
     {r"0\.self_attn": FP8_BLOCK, r"1\.self_attn": FP8_STATIC, r"1\.mlp": w4a16(None)},
     kv_scales=True,
 )
@@ -130,17 +137,24 @@ def kv_scales(layer):
 
 
 def quantise(weight, way, generator):
-    """The codes, the scales, and their product. Neighbouring scales differ up to threefold."""
+    """The codes, zeros and scales, and the weight. Neighbouring scales differ up to threefold."""
     rows, columns = weight.shape
     down, across = way.span[0] or rows, way.span[1] or columns
     draws = torch.rand(-(-rows // down), -(-columns // across), generator=generator)
+
+    def spread(values):
+        return torch.kron(values.float(), torch.ones(down, across))[:rows, :columns]
+
+    zeros = torch.zeros_like(draws)
+    if not way.weights["symmetric"]:
+        zeros = torch.randint(-4, 4, draws.shape, generator=generator)
     if way.inputs:
         codes = (weight / weight.abs().max() * 448).to(E4M3).float()
     else:
-        codes = (weight / weight.std() * 3).round().clamp(-8, 7)
-    scales = ((0.5 + draws) * weight.std() / codes.std()).bfloat16()
-    spread = torch.kron(scales.float(), torch.ones(down, across))[:rows, :columns]
-    return codes, scales, codes * spread
+        codes = (weight / weight.std() * 3 + spread(zeros)).round().clamp(-8, 7)
+    centred = codes - spread(zeros)
+    scales = ((0.5 + draws) * weight.std() / centred.std()).bfloat16()
+    return codes, zeros, scales, centred * spread(scales)
 
 
 def make(recipe, streams, seed=0):
@@ -162,7 +176,7 @@ def make(recipe, streams, seed=0):
         if part != "weight" or not (way := recipe.way_of(module)) or "norm" in name:
             plain[name] = stored[name] = tensor
             continue
-        codes, scales, plain[name] = quantise(tensor.float(), way, generator)
+        codes, zeros, scales, plain[name] = quantise(tensor.float(), way, generator)
         stored[f"{module}.{recipe.scale_name}"] = scales[0] if way == FP8_STATIC else scales
         if way == FP8_STATIC:
             stored[f"{module}.input_scale"] = torch.tensor([0.02])
@@ -171,6 +185,8 @@ def make(recipe, streams, seed=0):
         else:
             stored[f"{name}_packed"] = pack_to_int32(codes.to(torch.int8), 4).contiguous()
             stored[f"{name}_shape"] = torch.tensor(codes.shape)
+        if not way.weights["symmetric"]:
+            stored[f"{name}_zero_point"] = pack_to_int32(zeros.to(torch.int8), 4, 0).contiguous()
     for layer in range(config["num_hidden_layers"] * recipe.has_kv_scales):
         for name, scale in zip(("k_scale", "v_scale"), kv_scales(layer), strict=True):
             stored[f"model.layers.{layer}.self_attn.{name}"] = torch.tensor([scale])

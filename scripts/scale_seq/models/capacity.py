@@ -97,7 +97,7 @@ def gpu_weight_bytes(config: Config, flags: Flags = DEFAULTS, host: Host = ANY_H
             num_bytes += shape[0] * _BYTES_PER_VALUE
         elif scheme := schemes.get(name.removesuffix(".weight")):
             num_scales = math.prod(scheme.stored(*shape)[scheme.scale_name].shape)
-            scale_bytes = num_scales * (_BYTES_PER_VALUE if scheme.bits == 4 else 4)
+            scale_bytes = num_scales * 4  # float32, or a scale and a zero in bfloat16
             num_bytes += (math.prod(shape) * scheme.bits // 8 + scale_bytes) // num_parts
         else:
             num_bytes += math.prod(shape) // num_parts * _BYTES_PER_VALUE

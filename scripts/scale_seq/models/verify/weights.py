@@ -29,8 +29,7 @@ class Weights:
         module = name.removesuffix(".weight")
         if (scheme := self._schemes.get(module)) is None:
             return self._stored(name)
-        parts = (scheme.codes_name, scheme.scale_name)
-        stored = {part: self._stored(f"{module}.{part}") for part in parts}
+        stored = {part: self._stored(f"{module}.{part}") for part in scheme.part_names}
         return scheme.dequantise(stored, self._shapes[name][1])
 
     def _stored(self, name: str) -> torch.Tensor:

@@ -1,7 +1,8 @@
 """Reading 4-bit KV, whose format is in `packing.py`.
 
-Attention dequantises nothing. A code that is masked out of its word is a subnormal float16, which
-tensor cores multiply exactly. Scales and zeros then act on the scores and on the softmax's weights.
+A decode step dequantises nothing. A code that is masked out of its word is a subnormal float16,
+which tensor cores multiply exactly. Scales and zeros then act on the scores and on the softmax's
+weights. With more queries than that, a tile has more scores than codes, and is dequantised.
 """
 
 from __future__ import annotations
@@ -10,13 +11,19 @@ import torch
 import triton
 import triton.language as tl
 
+from sglang.srt.scale_seq.kernels.nibbles import (
+    IS_INTERPRETED,
+    dequantised,
+    halves,
+    quarters,
+    whole,
+)
 from sglang.srt.scale_seq.kernels.paged_attention import Layout, Tiling, hide, page_of
 
 # Two stages for each tile that is fetched ahead: its page number, then its keys.
 STEP = Tiling(queries=32, keys=64, num_warps=2, num_stages=5)
 WIDE = Tiling(queries=128, keys=64, num_warps=8, num_stages=5)  # more keys would spill registers
 
-_IS_INTERPRETED = tl.constexpr(triton.knobs.runtime.interpret)
 _SUBNORMAL = tl.constexpr(2.0**-24)  # float16's smallest
 _GAIN = tl.constexpr(128.0)  # keeps a small weight, times V's scale, from underflowing
 _UNPACKED_ROWS = 32
@@ -30,21 +37,6 @@ def places(
     WORDS: tl.constexpr = SIZE // 4
     ranges = pool.to(tl.pointer_type(tl.int32)) + (slot >> 1) + (VECTORS * WORDS // 2 + vector)
     return pool + (slot + vector * WORDS)[:, None] + tl.arange(0, WORDS)[None, :], ranges
-
-
-@triton.jit
-def quarters(x: tl.tensor) -> tl.tuple:
-    """Of each row."""
-    even, odd = tl.split(x.reshape(x.shape[0], 2, 2, x.shape[1] // 4).permute(0, 3, 1, 2))
-    a, c = tl.split(even)
-    b, d = tl.split(odd)
-    return a, b, c, d
-
-
-@triton.jit
-def _whole(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
-    joined = tl.join(tl.join(a, c), tl.join(b, d)).permute(0, 2, 3, 1)
-    return joined.reshape(a.shape[0], 4 * a.shape[1])
 
 
 @triton.jit
@@ -64,11 +56,23 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _scale_and_zero(ranges: tl.tensor) -> tl.tuple:
-    return (
-        (ranges << 16).to(tl.float32, bitcast=True),
-        (ranges & -0x10000).to(tl.float32, bitcast=True),
-    )
+def _read(
+    pool: tl.tensor,
+    kv_head: int,
+    first_slot: tl.tensor,
+    within: tl.tensor,
+    is_held: tl.tensor | None,
+    KV_HEADS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    slot, vector = first_slot + within // SLOT_ROWS, kv_head * SLOT_ROWS + within % SLOT_ROWS
+    words_at, ranges_at = places(pool, slot * SLOT_SIZE, vector, KV_HEADS * SLOT_ROWS, HEAD_DIM)
+    ranges = tl.load(ranges_at[:, None])
+    if is_held is not None:
+        ranges = tl.where(is_held[:, None], ranges, 0)
+    return dequantised(tl.load(words_at), ranges, False)
 
 
 @triton.jit
@@ -76,7 +80,7 @@ def _codes(words: tl.tensor, QUARTER: tl.constexpr) -> tl.tensor:
     """One quarter's, times `_SUBNORMAL`, and times 16 in an odd quarter."""
     SHIFT: tl.constexpr = 8 * (QUARTER // 2)
     MASK: tl.constexpr = 0xF << 4 * (QUARTER % 2)
-    if _IS_INTERPRETED:
+    if IS_INTERPRETED:
         codes = ((words >> SHIFT) & MASK).to(tl.int16).to(tl.float16, bitcast=True)
     else:  # the compiler would take the two words of a register apart
         code: tl.constexpr = f"shr.b32 $0, $1, {SHIFT}; and.b32 $0, $0, {MASK * 0x10001};"
@@ -96,6 +100,7 @@ def _accumulate(
     end_key: int,
     last_visible: tl.tensor,
     scale: tl.tensor,
+    READ: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SLOT_ROWS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
@@ -121,7 +126,7 @@ def _accumulate(
         k_at, k_ranges = places(k_pool, slot, vector, KV_HEADS * SLOT_ROWS, q.shape[1])
         v_at, v_ranges = places(v_pool, slot, vector, KV_HEADS * SLOT_ROWS, q.shape[1])
         k, v = tl.load(k_at), tl.load(v_at)
-        k_scale, k_zero = _scale_and_zero(tl.load(k_ranges))
+        k_scale, k_zero = halves(tl.load(k_ranges))
         scores = tl.dot(q1, _codes(k, 1).T, tl.dot(q0, _codes(k, 0).T))
         scores = tl.dot(q3, _codes(k, 3).T, tl.dot(q2, _codes(k, 2).T, scores))
         scores = tl.fma(scores, k_scale[None, :], q_sum * k_zero[None, :])
@@ -129,7 +134,7 @@ def _accumulate(
         if MASKED:
             scores = hide(scores, key, last_visible, WINDOW)
             of_values = tl.where(key < end_key, of_values, 0)
-        v_scale, v_zero = _scale_and_zero(of_values)
+        v_scale, v_zero = halves(of_values)
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, scale, tl.log2(_GAIN) - new_peak[:, None]))
         decay, peak = tl.exp2(peak - new_peak), new_peak
@@ -140,20 +145,12 @@ def _accumulate(
         sum1 = tl.dot(weights, _codes(v, 1), sum1 * decay)
         sum2 = tl.dot(weights, _codes(v, 2), sum2 * decay)
         sum3 = tl.dot(weights, _codes(v, 3), sum3 * decay)
-    return peak, total, _whole(sum0, sum1 / 16, sum2, sum3 / 16) / UNIT + zeros[:, None] / _GAIN
+    return peak, total, whole(sum0, sum1 / 16, sum2, sum3 / 16) / UNIT + zeros[:, None] / _GAIN
 
 
 def int4_layout(num_streams: int, num_kv_heads: int, page_size: int, slot_words: int) -> Layout:
     page_rows = page_size * num_streams
-    return Layout(_accumulate, _hadamard, num_kv_heads, page_rows, num_streams, slot_words)
-
-
-@triton.jit
-def _values(words_at: tl.tensor, ranges_at: tl.tensor, is_held: tl.tensor) -> tl.tensor:
-    words = tl.load(words_at).to(tl.int32)
-    scale, zero = _scale_and_zero(tl.load(ranges_at, is_held, other=0))
-    codes = _whole(words, words >> 4, words >> 8, words >> 12) & 15
-    return tl.fma(codes.to(tl.float32), scale[:, None], zero[:, None])
+    return Layout(_read, _accumulate, _hadamard, num_kv_heads, page_rows, num_streams, slot_words)
 
 
 @triton.jit(do_not_specialize=["num_rows", "all_rows"], do_not_specialize_on_alignment=["pages"])
@@ -174,15 +171,14 @@ def _unpack(
 ) -> None:
     start, kv_head = tl.program_id(0) * BLOCK, tl.program_id(1)
     key = start + tl.arange(0, BLOCK)
-    page = page_of(pages, start, all_rows, PAGE_ROWS, BLOCK)
-    slot = (page * (PAGE_ROWS // SLOT_ROWS) + key % PAGE_ROWS // SLOT_ROWS) * SLOT_SIZE
-    vector = kv_head * SLOT_ROWS + key % SLOT_ROWS
-    k_at, k_ranges = places(k_pool, slot, vector, KV_HEADS * SLOT_ROWS, HEAD_DIM)
-    v_at, v_ranges = places(v_pool, slot, vector, KV_HEADS * SLOT_ROWS, HEAD_DIM)
+    slot = page_of(pages, start, all_rows, PAGE_ROWS, BLOCK) * (PAGE_ROWS // SLOT_ROWS)
+    within, is_held = key % PAGE_ROWS, key < num_rows
+    k = _read(k_pool, kv_head, slot, within, is_held, KV_HEADS, SLOT_ROWS, SLOT_SIZE, HEAD_DIM)
+    v = _read(v_pool, kv_head, slot, within, is_held, KV_HEADS, SLOT_ROWS, SLOT_SIZE, HEAD_DIM)
     place = (key.to(tl.int64) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
-    exists, is_held = (key < all_rows)[:, None], key < num_rows
-    tl.store(k_out + place, _values(k_at, k_ranges, is_held), exists)
-    tl.store(v_out + place, _hadamard(_values(v_at, v_ranges, is_held)), exists)
+    exists = (key < all_rows)[:, None]
+    tl.store(k_out + place, k, exists)
+    tl.store(v_out + place, _hadamard(v.to(tl.float32)), exists)
 
 
 def unpack_pages(

@@ -5,7 +5,8 @@ import triton
 import triton.language as tl
 
 from sglang.srt.scale_seq.int4 import packing
-from sglang.srt.scale_seq.int4.read_kernels import places, quarters
+from sglang.srt.scale_seq.int4.read_kernels import places
+from sglang.srt.scale_seq.kernels.nibbles import quarters
 from sglang.srt.scale_seq.kernels.paged_attention import Layout
 from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 from sglang.srt.scale_seq.kernels.rotate_and_store import normed, rotated

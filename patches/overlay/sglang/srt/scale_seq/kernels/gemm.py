@@ -11,7 +11,7 @@ from functools import partial
 
 import torch
 
-from sglang.srt.scale_seq.kernels import gemm_persistent, gemm_small_m, gemm_tiled
+from sglang.srt.scale_seq.kernels import gemm_persistent, gemm_small_m, gemm_tiled, gemm_w4a16
 from sglang.srt.scale_seq.kernels.gemm_tiled import Tiling
 from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix
 
@@ -82,9 +82,27 @@ _FP8: _Choices = {
 }
 
 
+def _dequantised(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
+    """With so many rows, a pass over the weight costs less than dequantising it for each tile."""
+    multiply(inputs, gemm_w4a16.dequantise(weight, out.dtype), out, epilogue)
+
+
+def _packed(*tile: int, by_slice: bool = False) -> _Gemm:
+    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(*tile, by_slice=by_slice))
+
+
+_FOUR_BITS = {
+    8: _packed(8, 32, 4, 8, by_slice=True),
+    64: _packed(64, 64, 4),
+    512: _packed(128, 128, 3, 8),
+    math.inf: _dequantised,
+}
+_W4A16: _Choices = {"stored": _FOUR_BITS, "gated": _FOUR_BITS, "added": _FOUR_BITS}
+
+
 def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
     """Write `inputs @ weight.T` to `out`, in the way that `epilogue` says."""
-    choices = (_PLAIN if weight.scales is None else _FP8)[epilogue]
+    choices = (_PLAIN if weight.scales is None else _FP8 if weight.is_fp8 else _W4A16)[epilogue]
     gemm = next(gemm for most, gemm in choices.items() if len(out) <= most)
     gemm(inputs, weight, out, epilogue)
     return out

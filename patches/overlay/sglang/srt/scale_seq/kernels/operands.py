@@ -1,4 +1,4 @@
-"""What the GEMMs take: plain values, or FP8 values with a scale for each row."""
+"""What the GEMMs take: plain values, FP8 values with a scale for each row, or 4-bit weights."""
 
 from __future__ import annotations
 
@@ -13,4 +13,8 @@ Epilogue = Literal["stored", "gated", "added"]
 
 class Matrix(NamedTuple):
     values: torch.Tensor  # [rows, features], contiguous
-    scales: torch.Tensor | None = None  # float32, one a row
+    scales: torch.Tensor | None = None  # float32, one a row; for 4 bits see `gemm_w4a16.py`
+
+    @property
+    def is_fp8(self) -> bool:
+        return self.values.dtype == torch.float8_e4m3fn

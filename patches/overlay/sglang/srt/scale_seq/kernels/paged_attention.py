@@ -34,7 +34,8 @@ WIDE = Tiling(queries=128, keys=128, num_warps=8, num_stages=3)
 class Layout(NamedTuple):
     """How a pool holds K and V."""
 
-    accumulate: triton.JITFunction  # as `_accumulate`
+    read: triton.JITFunction  # as `_read`
+    accumulate_few: triton.JITFunction | None  # as `_accumulate`, for tiles of few queries
     finish: triton.JITFunction | None  # what the weighted sum of V then goes through
     num_kv_heads: int
     page_rows: int
@@ -66,6 +67,24 @@ def hide(
 
 
 @triton.jit
+def _read(
+    pool: tl.tensor,
+    kv_head: int,
+    first_slot: tl.tensor,
+    within: tl.tensor,
+    is_held: tl.tensor | None,
+    KV_HEADS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+) -> tl.tensor:
+    """One head's rows `within` the pages that start at `first_slot`. Any not held are zeros."""
+    head = pool + kv_head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
+    at = head + ((first_slot + within) * SLOT_SIZE)[:, None]
+    return tl.load(at) if is_held is None else tl.load(at, is_held[:, None], other=0.0)
+
+
+@triton.jit
 def _accumulate(
     state: tl.tuple,
     q: tl.tensor,
@@ -77,6 +96,7 @@ def _accumulate(
     end_key: int,
     last_visible: tl.tensor,
     scale: tl.tensor,
+    READ: tl.constexpr,
     KV_HEADS: tl.constexpr,
     SLOT_ROWS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
@@ -87,19 +107,15 @@ def _accumulate(
 ) -> tl.tuple:
     """Fold the keys from `first_key` to `end_key` into a running softmax, in base 2."""
     peak, total, weighted = state
-    HEAD_DIM: tl.constexpr = q.shape[1]
-    feature = tl.arange(0, HEAD_DIM)[None, :]
-    k_head, v_head = k_pool + kv_head * HEAD_DIM + feature, v_pool + kv_head * HEAD_DIM + feature
     for start in range(first_key, end_key, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
-        row = page_of(pages, start, end_key, PAGE_ROWS, BLOCK_KEYS) * PAGE_ROWS + key % PAGE_ROWS
-        offsets = (row * SLOT_SIZE)[:, None]
-        scores = tl.dot(q, tl.trans(tl.load(k_head + offsets).to(q.dtype)))
+        page = page_of(pages, start, end_key, PAGE_ROWS, BLOCK_KEYS)
+        slot, within = page * (PAGE_ROWS // SLOT_ROWS), key % PAGE_ROWS
+        k = READ(k_pool, kv_head, slot, within, None, KV_HEADS, SLOT_ROWS, SLOT_SIZE, q.shape[1])
+        scores, held = tl.dot(q, tl.trans(k.to(q.dtype))), key < end_key if MASKED else None
         if MASKED:
             scores = hide(scores, key, last_visible, WINDOW)
-            v = tl.load(v_head + offsets, (key < end_key)[:, None], other=0.0)
-        else:
-            v = tl.load(v_head + offsets)
+        v = READ(v_pool, kv_head, slot, within, held, KV_HEADS, SLOT_ROWS, SLOT_SIZE, q.shape[1])
         new_peak = tl.maximum(peak, tl.max(scores, 1) * scale)
         weights = tl.exp2(tl.fma(scores, scale, -new_peak[:, None]))
         decay = tl.exp2(peak - new_peak)
@@ -124,6 +140,7 @@ def _attend(
     table_stride: int,
     num_rows: int,
     ACCUMULATE: tl.constexpr,
+    READ: tl.constexpr,
     FINISH: tl.constexpr,
     SLOT_ROWS: tl.constexpr,
     SLOT_SIZE: tl.constexpr,
@@ -194,6 +211,7 @@ def _attend(
             seen_by_all,
             last_visible,
             scale,
+            READ,
             KV_HEADS,
             SLOT_ROWS,
             SLOT_SIZE,
@@ -215,6 +233,7 @@ def _attend(
             end_key if masked else all_visible,
             last_visible,
             scale,
+            READ,
             KV_HEADS,
             SLOT_ROWS,
             SLOT_SIZE,
@@ -284,7 +303,7 @@ def paged_attention(
     num_rows, num_heads, head_dim = q.shape
     if layout is None:
         _, page_rows, num_kv_heads, _ = cache[0].shape
-        layout = Layout(_accumulate, None, num_kv_heads, page_rows, 1, num_kv_heads * head_dim)
+        layout = Layout(_read, None, None, num_kv_heads, page_rows, 1, num_kv_heads * head_dim)
     num_kv_heads = layout.num_kv_heads
     lse = q.new_empty(num_heads, num_rows, dtype=torch.float32)
     parts, part_lse = out, lse
@@ -304,7 +323,8 @@ def paged_attention(
         part_lse,
         page_table.stride(0),
         num_rows,
-        ACCUMULATE=layout.accumulate,
+        ACCUMULATE=(tiling.queries < NARROW.queries and layout.accumulate_few) or _accumulate,
+        READ=layout.read,
         FINISH=layout.finish,
         SLOT_ROWS=layout.slot_rows,
         SLOT_SIZE=layout.slot_size,

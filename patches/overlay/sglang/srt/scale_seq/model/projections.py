@@ -13,6 +13,7 @@ from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.scale_seq.kernels.gemm import multiply
 from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
 from sglang.srt.scale_seq.kernels.operands import Matrix
+from sglang.srt.scale_seq.model.quantised.w4a16 import W4A16Method
 
 
 class Projections(nn.Module):
@@ -49,17 +50,19 @@ class Projections(nn.Module):
         """rows + linear(inputs), written over `rows`"""
         if (weight := self._weight(linear)) is None:
             return rows.add_(linear(inputs)[0])
-        operand = Matrix(inputs) if weight.scales is None else rows_to_fp8(inputs)
+        operand = rows_to_fp8(inputs) if weight.is_fp8 else Matrix(inputs)
         return multiply(operand, weight, rows, "added")
 
     def _weight(self, linear: LinearBase) -> Matrix | None:
-        """If it is plain, or FP8 with a scale for each output and none fixed for the inputs."""
+        """If it is plain, of 4 bits, or FP8 with a scale an output and none fixed for inputs."""
         if not self.fused or linear.bias is not None:
             return None
         if linear.input_size % 16 or linear.output_size % 16:
             return None
         if isinstance(linear.quant_method, UnquantizedLinearMethod):
             return Matrix(linear.weight)
+        if isinstance(linear.quant_method, W4A16Method):
+            return Matrix(linear.weight, linear.weight_scale)
         weight, scales = getattr(linear, "weight", None), getattr(linear, "weight_scale", None)
         if weight is None or scales is None or getattr(linear, "input_scale", None) is not None:
             return None
@@ -69,6 +72,6 @@ class Projections(nn.Module):
 
 
 def _normed(rows: torch.Tensor, norm: RMSNorm, weight: Matrix) -> Matrix:
-    if weight.scales is None:
+    if not weight.is_fp8:
         return Matrix(norm_rows(rows, norm.weight, norm.variance_epsilon))
     return rows_to_fp8(rows, norm.weight, norm.variance_epsilon)

@@ -10,7 +10,9 @@ from typing import Any
 import torch
 
 from sglang.srt.scale_seq.model.quantised.methods import CheckpointMethods, scale_name
+from sglang.srt.scale_seq.model.quantised.w4a16 import repack
 from sglang.srt.scale_seq.rules import checkpoint
+from sglang.srt.scale_seq.rules.checkpoint import Scheme
 
 logger = logging.getLogger(__name__)
 
@@ -28,7 +30,7 @@ def as_parameters(model: Any, tensors: Tensors) -> Iterator[tuple[str, torch.Ten
             "Hidden Decoding: dequantising %d of %d modules that no kernel here takes, such as %s.",
             *(len(dequantised), len(methods.stored.schemes), dequantised[0]),
         )
-    shapes = checkpoint.tensor_shapes(model.config)
+    shapes, device = checkpoint.tensor_shapes(model.config), next(model.parameters()).device
     waiting: dict[str, dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in tensors:
         module, _, part = name.rpartition(".")
@@ -36,17 +38,32 @@ def as_parameters(model: Any, tensors: Tensors) -> Iterator[tuple[str, torch.Ten
         if part in checkpoint.KV_SCALES:
             if methods.scales_kv:
                 _set_kv_scale(model, module, checkpoint.KV_SCALES.index(part), tensor)
-        elif stored is None or part == "bias" or (served and part == stored.codes_name):
+        elif stored is None or part == "bias":
             yield name, tensor
-        elif served and part == stored.scale_name:
-            if stored.span != served.span:  # a tensor's one scale, for each of its channels
-                tensor = tensor.expand(shapes[f"{module}.weight"][0], 1)
-            yield f"{module}.{scale_name(served)}", tensor
-        elif part in (stored.codes_name, stored.scale_name):
+        elif part in stored.part_names:
             waiting[module][part] = tensor
-            if len(waiting[module]) == 2:
-                name = f"{module}.weight"
-                yield name, stored.dequantise(waiting.pop(module), shapes[name][1])
+            if len(waiting[module]) == len(stored.part_names):
+                shape = shapes[f"{module}.weight"]
+                made = _convert(waiting.pop(module), stored, served, shape, device)
+                yield from ((f"{module}.{key}", value) for key, value in made.items())
+
+
+def _convert(
+    parts: dict[str, torch.Tensor],
+    stored: Scheme,
+    served: Scheme | None,
+    shape: tuple[int, ...],
+    device: torch.device,
+) -> dict[str, torch.Tensor]:
+    if served is None:
+        return {"weight": stored.dequantise(parts, shape[1])}
+    if served.bits == 4:
+        on_device = {name: tensor.to(device) for name, tensor in parts.items()}
+        return repack(on_device, stored, served, shape[1])
+    scales = parts[stored.scale_name]
+    if stored.span != served.span:  # a tensor's one scale, for each of its channels
+        scales = scales.expand(shape[0], 1)
+    return {"weight": parts[stored.codes_name], scale_name(served): scales}
 
 
 def _set_kv_scale(model: Any, module: str, place: int, scale: torch.Tensor) -> None:

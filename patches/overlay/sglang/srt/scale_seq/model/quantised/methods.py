@@ -1,4 +1,4 @@
-"""Gives each linear layer the one of sglang's methods that the checkpoint's scheme calls for."""
+"""Gives each linear layer the method that the checkpoint's scheme calls for."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from sglang.srt.layers.quantization import get_quantization_config
 from sglang.srt.layers.quantization.base_config import QuantizationConfig, QuantizeMethodBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_model, get_parallel
+from sglang.srt.scale_seq.model.quantised.w4a16 import W4A16Method
 from sglang.srt.scale_seq.rules import checkpoint
 from sglang.srt.scale_seq.rules.cards import Card
 from sglang.srt.scale_seq.rules.checkpoint import Scheme
@@ -31,9 +32,11 @@ class CheckpointMethods(QuantizationConfig):
         self.scales_kv = stored.has_kv_scales and get_model().kv_cache_dtype.startswith("fp8")
 
     def get_quant_method(self, layer: torch.nn.Module, prefix: str) -> QuantizeMethodBase:
-        if scheme := self.schemes.get(_first_part(prefix)):
-            return _sglang_config(scheme).get_quant_method(layer, prefix)
-        return UnquantizedLinearMethod()
+        if (scheme := self.schemes.get(_first_part(prefix))) is None:
+            return UnquantizedLinearMethod()
+        if scheme.bits == 4:
+            return W4A16Method(scheme)
+        return _sglang_config(scheme).get_quant_method(layer, prefix)
 
     def get_name(self) -> str:
         return "scale_seq_checkpoint"
@@ -88,22 +91,20 @@ def scale_name(scheme: Scheme) -> str:
 
 @functools.cache
 def _sglang_config(scheme: Scheme) -> QuantizationConfig:
-    """One that applies `scheme` to any layer. FP8 inputs get their scales as they pass."""
+    """One that applies an FP8 scheme to any layer. The inputs get their scales as they pass."""
     if scheme.span == checkpoint.BLOCK:
-        fields = {"activation_scheme": "dynamic", "weight_block_size": list(scheme.span)}
+        fields: dict[str, Any] = {
+            "activation_scheme": "dynamic",
+            "weight_block_size": list(scheme.span),
+        }
         config = get_quantization_config("fp8").from_config({"quant_method": "fp8", **fields})
         config.ignored_layers = []  # it would add SGLANG_FP8_IGNORED_LAYERS
         return config
-    group_size = scheme.span[1] or None
-    weights = {"strategy": "group" if group_size else "channel", "group_size": group_size}
     fp8 = {"num_bits": 8, "type": "float"}
-    group: dict[str, Any] = {"weights": {"num_bits": 4, "type": "int", **weights}}
-    if scheme.bits == 8:
-        inputs = {**fp8, "strategy": "token", "dynamic": True}
-        group = {"weights": {**fp8, **weights}, "input_activations": inputs}
-    return get_quantization_config("compressed-tensors").from_config(
-        {
-            "format": "float-quantized" if scheme.bits == 8 else "pack-quantized",
-            "config_groups": {"all": {"targets": ["Linear"], **group}},
-        }
-    )
+    group = {
+        "targets": ["Linear"],
+        "weights": {**fp8, "strategy": "channel"},
+        "input_activations": {**fp8, "strategy": "token", "dynamic": True},
+    }
+    fields = {"format": "float-quantized", "config_groups": {"all": group}}
+    return get_quantization_config("compressed-tensors").from_config(fields)

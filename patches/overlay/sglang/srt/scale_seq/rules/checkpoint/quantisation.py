@@ -129,7 +129,7 @@ def _read_group(group: _Section) -> Scheme:
             f"supported; {_WAY_OUT}, and ask for KV scales with kv_cache_scheme"
         )
     weights = group.part("weights", _DEFAULTS)
-    weights.require(symmetric=(True,), dynamic=(False,))
+    weights.require(dynamic=(False,))
     weights.among(  # any other order needs an index of each column's group
         "actorder", (None, False, "weight", "static"), 'quantise with actorder="static"'
     )
@@ -137,9 +137,10 @@ def _read_group(group: _Section) -> Scheme:
     if weights.among("type", ("float", "int")) == "int":
         weights.require(num_bits=(4,))
         group.require(input_activations=_EMPTY, format=("pack-quantized",))
+        has_zeros = not weights.among("symmetric", (True, False))
         if weights.among("strategy", ("group", "channel")) == "channel":
-            return Scheme(4, CHANNEL)
-        return Scheme(4, (1, int(weights.among("group_size", (32, 64, 128)))))
+            return Scheme(4, CHANNEL, has_zeros=has_zeros)
+        return Scheme(4, (1, int(weights.among("group_size", (32, 64, 128)))), has_zeros=has_zeros)
     spans = {"channel": CHANNEL, "block": BLOCK, "tensor": TENSOR}
     weights.require(**_FP8)
     span = spans[weights.among("strategy", list(spans))]

@@ -10,7 +10,7 @@ from .quantisation import FUSED
 from .schemes import BLOCK, CHANNEL, TENSOR, Scheme
 from .tensors import tensor_shapes
 
-_MARLIN_TILE = (64, 128)
+_MARLIN_TILE, _W4A16_TILE = (64, 128), (16, 128)
 UNUSED_KV_SCALES = (
     "this launch cannot have fp8_e4m3 KV, so K and V stay unquantised and need none of the "
     "checkpoint's KV scales"
@@ -70,15 +70,17 @@ def _with_kernels(
             rows //= min(tp_size, config.num_key_value_heads)
         else:
             rows //= tp_size
-        on_marlin = scheme.bits == 4 or not card.has_fp8
-        # Some releases permute the bias for FP8 Marlin, and then add it outside the kernel.
-        if on_marlin and scheme.bits == 8 and f"{module}.bias" in shapes:
-            return None
-        tile = BLOCK if scheme.span == BLOCK else _MARLIN_TILE if on_marlin else (16, 16)
-        if rows % tile[0] or columns % tile[1]:
-            return None
         # sglang would round a fused module's tensors again, to the largest of their scales.
-        return Scheme(scheme.bits, CHANNEL if scheme.span == TENSOR else scheme.span)
+        span, tile = CHANNEL if scheme.span == TENSOR else scheme.span, (16, 16)
+        if scheme.bits == 4:
+            span, tile = (1, span[1] or _W4A16_TILE[1]), _W4A16_TILE
+        elif not card.has_fp8:
+            # Some releases permute the bias for FP8 Marlin, and then add it outside the kernel.
+            if f"{module}.bias" in shapes:
+                return None
+            tile = _MARLIN_TILE
+        tile = BLOCK if span == BLOCK else tile
+        return None if rows % tile[0] or columns % tile[1] else Scheme(scheme.bits, span)
 
     served: dict[str, Scheme] = {}
     for index in range(config.num_hidden_layers):
