@@ -25,8 +25,9 @@ def setup(name, streams, flags="", env=None, **config):
     return Packed(f"int4-{name}", streams, flags, env or {}, SOFTER | config)
 
 
-FA3 = setup("fa3", 2, "--page-size 16", {"SGLANG_SCALE_SEQ_CASCADE": "on"})
-LONG = setup("long", 8, "--chunked-prefill-size 512")
+CASCADE = {"SGLANG_SCALE_SEQ_CASCADE": "on"}
+FA3 = setup("fa3", 2, "--page-size 16", CASCADE)
+LONG = setup("long", 8, "--chunked-prefill-size 512", CASCADE)
 DETERMINISTIC = setup("deterministic", 2, "--enable-deterministic-inference --page-size 16")
 OTHERS = (
     setup("triton", 3, "--attention-backend triton --page-size 1", head_dim=64),
@@ -56,6 +57,18 @@ def test_long_prefills_beside_short_ones(served, rng):
     server, reference = served
     prompts = [random_prompt(rng, size) for size in (1100, 7, 90, 3)]
     assert_matches(reference, server.generate_batch(prompts, 8), int4.ON_GPU)
+
+
+@serving(LONG)
+def test_many_samples_of_one_prompt(served, rng):
+    """Enough for FA3 to take the prefix, and then too few."""
+    server, reference = served
+    shared = random_prompt(rng, 200)
+    server.generate(shared, 1)
+    for count in (16, 3):
+        prompts = [shared + random_prompt(rng, 2) for _ in range(count)]
+        assert_matches(reference, server.generate_batch(prompts, 12, -1), int4.ON_GPU)
+    assert "cascade attention is reading shared prefixes once" in server.log
 
 
 @serving(DETERMINISTIC)

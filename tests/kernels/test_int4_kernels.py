@@ -10,7 +10,7 @@ from sglang.srt.scale_seq.int4 import packing
 from sglang.srt.scale_seq.int4.pieces import Pieces
 from sglang.srt.scale_seq.int4.read_kernels import STEP, WIDE, int4_layout, unpack_pages
 from sglang.srt.scale_seq.int4.store_kernel import rotate_and_pack
-from sglang.srt.scale_seq.kernels.paged_attention import paged_attention
+from sglang.srt.scale_seq.kernels.paged_attention import NARROW, paged_attention
 from sglang.srt.scale_seq.model.rope import rotate
 from sglang.srt.scale_seq.rules import kv
 from tests.kernels.test_attention_kernels import (
@@ -106,11 +106,37 @@ def test_cascade(device, dtype, assert_close):
     assert_close(*pool.run(attend, batch, dtype), FLOAT16_PRODUCTS)
 
 
+@pytest.mark.parametrize(
+    ("num_requests", "piece_pages", "is_unpacked"), [(7, 6, True), (7, 4, False), (3, 6, False)]
+)
+def test_shared_prefixes_are_unpacked_once(
+    device, dtype, assert_close, num_requests, piece_pages, is_unpacked
+):
+    """Our kernel for plain KV stands in for FA3."""
+    pool = Pool(2, 8, range(45, 45 + num_requests), device, shared_pages=5)
+    batch, queries = pool.batch([1] * num_requests), []
+
+    def plan_unpacked(batch, _):
+        queries.append(int(batch.q_starts[-1]))
+        return batch.bind(paged_attention, tiling=NARROW)
+
+    pieces = Pieces(pool.layout, pool.plan, plan_unpacked, 20, piece_pages)
+
+    def plan(batch):
+        if batch.packed_rows:
+            return pieces.plan_prefixes(batch, len(pool.cache[0]))
+        return pool.plan(batch)
+
+    attend = plan_cascade(plan, batch, *find(batch, 16, 2)[:2], 16, KV_HEADS, 2, 2)
+    assert_close(*pool.run(attend, batch, dtype), FLOAT16_PRODUCTS)
+    assert queries == [8 * is_unpacked]
+
+
 @pytest.mark.parametrize(("streams", "page_size"), [(3, 1), (8, 16)])
 def test_unpacking_ends_in_zeros(device, dtype, assert_close, streams, page_size):
     pool = Pool(streams, page_size, [21], device)
     pages, num_rows = ints(pool.pages[0], device), 21 * streams
-    unpacked = unpack_pages(pool.cache, pages, num_rows, pool.layout, HEAD_DIM, dtype)
+    unpacked = unpack_pages(pool.cache, pages, ints(num_rows, device), pool.layout, HEAD_DIM, dtype)
     for ours, plain in zip(unpacked, pool.plain, strict=True):
         assert_close(ours.flatten(0, 1)[:num_rows], plain[pages.long()].flatten(0, 1)[:num_rows])
         assert not ours.flatten(0, 1)[num_rows:].any()

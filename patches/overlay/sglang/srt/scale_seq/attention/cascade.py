@@ -27,8 +27,6 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 MAX_REQUESTS = 256  # the search compares every pair
-# A layer. Below this, the L2 cache serves repeated reads faster than a second pass and a merge.
-MIN_SAVED_BYTES = 320 * 2**20
 _TILE_QUERIES = 128
 _MAX_PARTS = 8
 _STEPS_BEHIND = 2
@@ -99,6 +97,9 @@ def plan_cascade(
 class CascadeBackend(RowBackend):
     """A backend whose `plan` takes any `RowBatch` and whose `Attend` returns the denominators."""
 
+    # A layer. Below this, the L2 cache serves repeated reads faster than a second pass and a merge.
+    min_saved_bytes = 320 * 2**20
+
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner)
         self.num_sms = torch.cuda.get_device_properties(self.device).multi_processor_count
@@ -108,7 +109,7 @@ class CascadeBackend(RowBackend):
         if self.window:  # only the other layers cascade
             self.may_cascade &= len(self.window.layers) < runner.model_config.num_hidden_layers
         page_bytes = 2 * self.slot_bytes * self.page_size
-        self.min_saved_pages = 0 if mode == "on" else MIN_SAVED_BYTES / page_bytes
+        self.min_saved_pages = 0 if mode == "on" else self.min_saved_bytes / page_bytes
         self.cascade_pays = mode == "on"
         self.has_announced = False
         self.leaders, self.depths = torch.zeros(

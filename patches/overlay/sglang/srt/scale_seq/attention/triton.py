@@ -22,6 +22,7 @@ _LARGE_SHARED_MEMORY = (9, 10)  # the compute capabilities that have room for wi
 _WARPS_AN_SM = 8  # that the registers hold
 _MAX_SPLITS = 32
 _MIN_SPLIT_ROWS = 256
+_START_ROWS = 256  # a program's start costs as much as so many keys
 
 
 class TritonBackend(CascadeBackend):
@@ -48,7 +49,7 @@ class TritonBackend(CascadeBackend):
             return attend
         # Give each program an even share of the keys, however long each sequence is.
         tiles_each = (batch.q_starts.diff() * group + tiling.queries - 1) // tiling.queries
-        share = (tiles_each.long() * batch.kv_rows).sum() // width
+        share = (tiles_each.long() * (batch.kv_rows + _START_ROWS)).sum() // width
         rows = torch.maximum(share, batch.kv_rows.max() // num_splits)
         split_rows = (rows.clamp(min=_MIN_SPLIT_ROWS - 1) // tiling.keys + 1) * tiling.keys
         return functools.partial(attend, num_splits=num_splits, split_rows=split_rows.int())

@@ -18,11 +18,11 @@ from sglang.srt.scale_seq.kernels.nibbles import (
     quarters,
     whole,
 )
-from sglang.srt.scale_seq.kernels.paged_attention import Layout, Tiling, hide, page_of
+from sglang.srt.scale_seq.kernels.paged_attention import Layout, Tiling, hide, locate
 
 # Two stages for each tile that is fetched ahead: its page number, then its keys.
 STEP = Tiling(queries=32, keys=64, num_warps=2, num_stages=5)
-WIDE = Tiling(queries=128, keys=64, num_warps=8, num_stages=5)  # more keys would spill registers
+WIDE = Tiling(queries=128, keys=128, num_warps=8, num_stages=7)
 
 _SUBNORMAL = tl.constexpr(2.0**-24)  # float16's smallest
 _GAIN = tl.constexpr(128.0)  # keeps a small weight, times V's scale, from underflowing
@@ -31,12 +31,22 @@ _UNPACKED_ROWS = 32
 
 @triton.jit
 def places(
-    pool: tl.tensor, slot: tl.tensor, vector: tl.tensor, VECTORS: tl.constexpr, SIZE: tl.constexpr
+    pool: tl.tensor,
+    kv_head: int,
+    slot: tl.tensor,
+    within: tl.tensor,
+    KV_HEADS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    SLOT_SIZE: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
 ) -> tl.tuple:
-    """Of some vectors' words and ranges. `slot` is the first word of each one's slot."""
-    WORDS: tl.constexpr = SIZE // 4
-    ranges = pool.to(tl.pointer_type(tl.int32)) + (slot >> 1) + (VECTORS * WORDS // 2 + vector)
-    return pool + (slot + vector * WORDS)[:, None] + tl.arange(0, WORDS)[None, :], ranges
+    """Of the words and the ranges of one head's rows, as `locate` gives them."""
+    WORDS: tl.constexpr = HEAD_DIM // 4
+    first, later = pool + slot * SLOT_SIZE, within // SLOT_ROWS * SLOT_SIZE
+    vector = kv_head * SLOT_ROWS + within % SLOT_ROWS
+    ranges = (later + KV_HEADS * SLOT_ROWS * WORDS >> 1) + vector
+    words = (first + (later + vector * WORDS))[:, None] + tl.arange(0, WORDS)[None, :]
+    return words, first.to(tl.pointer_type(tl.int32)) + ranges
 
 
 @triton.jit
@@ -59,7 +69,7 @@ def _hadamard(x: tl.tensor) -> tl.tensor:
 def _read(
     pool: tl.tensor,
     kv_head: int,
-    first_slot: tl.tensor,
+    slot: tl.tensor,
     within: tl.tensor,
     is_held: tl.tensor | None,
     KV_HEADS: tl.constexpr,
@@ -67,8 +77,9 @@ def _read(
     SLOT_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    slot, vector = first_slot + within // SLOT_ROWS, kv_head * SLOT_ROWS + within % SLOT_ROWS
-    words_at, ranges_at = places(pool, slot * SLOT_SIZE, vector, KV_HEADS * SLOT_ROWS, HEAD_DIM)
+    words_at, ranges_at = places(
+        pool, kv_head, slot, within, KV_HEADS, SLOT_ROWS, SLOT_SIZE, HEAD_DIM
+    )
     ranges = tl.load(ranges_at[:, None])
     if is_held is not None:
         ranges = tl.where(is_held[:, None], ranges, 0)
@@ -109,6 +120,7 @@ def _accumulate(
     WINDOW: tl.constexpr,
     MASKED: tl.constexpr,
 ) -> tl.tuple:
+    SIZE: tl.constexpr = q.shape[1]
     UNIT: tl.constexpr = _GAIN * _SUBNORMAL
     peak, total, weighted = state
     q = q.to(tl.float16)
@@ -120,11 +132,9 @@ def _accumulate(
     scale /= _SUBNORMAL
     for start in range(first_key, end_key, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
-        page = page_of(pages, start, end_key, PAGE_ROWS, BLOCK_KEYS)
-        slot = (page * (PAGE_ROWS // SLOT_ROWS) + key % PAGE_ROWS // SLOT_ROWS) * SLOT_SIZE
-        vector = kv_head * SLOT_ROWS + key % SLOT_ROWS
-        k_at, k_ranges = places(k_pool, slot, vector, KV_HEADS * SLOT_ROWS, q.shape[1])
-        v_at, v_ranges = places(v_pool, slot, vector, KV_HEADS * SLOT_ROWS, q.shape[1])
+        slot, within = locate(pages, start, end_key, PAGE_ROWS, SLOT_ROWS, BLOCK_KEYS)
+        k_at, k_ranges = places(k_pool, kv_head, slot, within, KV_HEADS, SLOT_ROWS, SLOT_SIZE, SIZE)
+        v_at, v_ranges = places(v_pool, kv_head, slot, within, KV_HEADS, SLOT_ROWS, SLOT_SIZE, SIZE)
         k, v = tl.load(k_at), tl.load(v_at)
         k_scale, k_zero = halves(tl.load(k_ranges))
         scores = tl.dot(q1, _codes(k, 1).T, tl.dot(q0, _codes(k, 0).T))
@@ -153,15 +163,14 @@ def int4_layout(num_streams: int, num_kv_heads: int, page_size: int, slot_words:
     return Layout(_read, _accumulate, _hadamard, num_kv_heads, page_rows, num_streams, slot_words)
 
 
-@triton.jit(do_not_specialize=["num_rows", "all_rows"], do_not_specialize_on_alignment=["pages"])
+@triton.jit(do_not_specialize_on_alignment=["pages"])
 def _unpack(
     k_pool: tl.tensor,
     v_pool: tl.tensor,
     pages: tl.tensor,
     k_out: tl.tensor,
     v_out: tl.tensor,
-    num_rows: int,
-    all_rows: int,
+    kv_rows: tl.tensor,
     KV_HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
     SLOT_ROWS: tl.constexpr,
@@ -170,9 +179,12 @@ def _unpack(
     BLOCK: tl.constexpr,
 ) -> None:
     start, kv_head = tl.program_id(0) * BLOCK, tl.program_id(1)
-    key = start + tl.arange(0, BLOCK)
-    slot = page_of(pages, start, all_rows, PAGE_ROWS, BLOCK) * (PAGE_ROWS // SLOT_ROWS)
-    within, is_held = key % PAGE_ROWS, key < num_rows
+    num_rows, key = tl.load(kv_rows), start + tl.arange(0, BLOCK)
+    all_rows = tl.cdiv(num_rows, PAGE_ROWS) * PAGE_ROWS
+    if start >= all_rows:
+        return
+    slot, within = locate(pages, start, all_rows, PAGE_ROWS, SLOT_ROWS, BLOCK)
+    is_held = key < num_rows
     k = _read(k_pool, kv_head, slot, within, is_held, KV_HEADS, SLOT_ROWS, SLOT_SIZE, HEAD_DIM)
     v = _read(v_pool, kv_head, slot, within, is_held, KV_HEADS, SLOT_ROWS, SLOT_SIZE, HEAD_DIM)
     place = (key.to(tl.int64) * KV_HEADS + kv_head)[:, None] * HEAD_DIM + tl.arange(0, HEAD_DIM)
@@ -184,7 +196,7 @@ def _unpack(
 def unpack_pages(
     cache: tuple[torch.Tensor, torch.Tensor],
     pages: torch.Tensor,
-    num_rows: int,  # the rest of the last page becomes zeros
+    kv_rows: torch.Tensor,  # one number. The rest of that row's page becomes zeros.
     layout: Layout,
     head_dim: int,
     dtype: torch.dtype,
@@ -197,8 +209,7 @@ def unpack_pages(
         pages,
         k,
         v,
-        num_rows,
-        all_rows,
+        kv_rows,
         KV_HEADS=layout.num_kv_heads,
         HEAD_DIM=head_dim,
         SLOT_ROWS=layout.slot_rows,

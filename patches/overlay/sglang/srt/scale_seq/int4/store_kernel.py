@@ -12,7 +12,7 @@ from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 from sglang.srt.scale_seq.kernels.rotate_and_store import normed, rotated
 
 _CLIP, _MAX_SCALE = tl.constexpr(packing.CLIP), tl.constexpr(packing.MAX_SCALE)
-_ROWS_PER_PROGRAM = 32
+_FEW_ROWS = 512  # more are worth larger tiles, each of which reads a matrix
 
 
 @triton.jit
@@ -90,9 +90,12 @@ def _rotate_and_pack(
         slot = tl.load(slots + row // STREAMS, exists, other=0).to(tl.int64)
         words_at, ranges_at = places(
             v_pool if is_v else k_pool,
-            slot * SLOT_SIZE,
-            kv_head * STREAMS + row % STREAMS,
-            KV_HEADS * STREAMS,
+            kv_head,
+            slot,
+            row % STREAMS,
+            KV_HEADS,
+            STREAMS,
+            SLOT_SIZE,
             HEAD_DIM,
         )
         words, ranges = _rounded(vectors)
@@ -114,7 +117,8 @@ def rotate_and_pack(
     """Write each token's K and V rows to its slot, and return Q in the basis that meets K's."""
     num_rows, all_heads, head_dim = qkv.shape
     q = qkv.new_empty(num_rows, all_heads - 2 * layout.num_kv_heads, head_dim)
-    _rotate_and_pack[all_heads, triton.cdiv(num_rows, _ROWS_PER_PROGRAM)](
+    block = 16 if num_rows <= _FEW_ROWS else 64
+    _rotate_and_pack[all_heads, triton.cdiv(num_rows, block)](
         qkv,
         *norm_weights,
         rotations,
@@ -130,7 +134,7 @@ def rotate_and_pack(
         KV_HEADS=layout.num_kv_heads,
         HEAD_DIM=head_dim,
         SLOT_SIZE=layout.slot_size,
-        BLOCK=_ROWS_PER_PROGRAM,
+        BLOCK=block,
         **pdl_options(qkv.device),
     )
     return q

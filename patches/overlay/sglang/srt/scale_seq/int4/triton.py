@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 class Int4TritonBackend(Int4Backend, TritonBackend):
     layout: Layout
     wide_tiling = WIDE
+    min_saved_bytes = 128 * 2**20  # a repeated read costs its arithmetic again, even from L2
 
     def __init__(self, runner: ModelRunner) -> None:
         super().__init__(runner)

@@ -17,6 +17,8 @@ import triton.language as tl
 from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 
 LN_2 = tl.constexpr(math.log(2))
+_MERGED_VECTORS = 32  # by one program
+_MERGE_WARPS = 4
 
 
 class Tiling(NamedTuple):
@@ -44,16 +46,22 @@ class Layout(NamedTuple):
 
 
 @triton.jit
-def page_of(
-    pages: tl.tensor, start: int, end_key: int, PAGE_ROWS: tl.constexpr, KEYS: tl.constexpr
-) -> tl.tensor:
-    """Of each key in the tile at `start`."""
-    if PAGE_ROWS % KEYS == 0:
-        page = tl.load(pages + start // PAGE_ROWS)
+def locate(
+    pages: tl.tensor,
+    start: int,
+    end_key: int,
+    PAGE_ROWS: tl.constexpr,
+    SLOT_ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tl.tuple:
+    """Each key of the tile at `start`, as a slot and the rows from there. They may share a slot."""
+    within = tl.arange(0, KEYS)
+    if PAGE_ROWS % KEYS == 0 and KEYS % SLOT_ROWS == 0:
+        page, slot = tl.load(pages + start // PAGE_ROWS), start % PAGE_ROWS // SLOT_ROWS
     else:
-        key = start + tl.arange(0, KEYS)
-        page = tl.load(pages + key // PAGE_ROWS, key < end_key, other=0)
-    return page.to(tl.int64)
+        page = tl.load(pages + (start + within) // PAGE_ROWS, start + within < end_key, other=0)
+        slot, within = 0, (start + within) % PAGE_ROWS
+    return page.to(tl.int64) * (PAGE_ROWS // SLOT_ROWS) + slot, within
 
 
 @triton.jit
@@ -70,7 +78,7 @@ def hide(
 def _read(
     pool: tl.tensor,
     kv_head: int,
-    first_slot: tl.tensor,
+    slot: tl.tensor,
     within: tl.tensor,
     is_held: tl.tensor | None,
     KV_HEADS: tl.constexpr,
@@ -78,9 +86,9 @@ def _read(
     SLOT_SIZE: tl.constexpr,
     HEAD_DIM: tl.constexpr,
 ) -> tl.tensor:
-    """One head's rows `within` the pages that start at `first_slot`. Any not held are zeros."""
-    head = pool + kv_head * HEAD_DIM + tl.arange(0, HEAD_DIM)[None, :]
-    at = head + ((first_slot + within) * SLOT_SIZE)[:, None]
+    """One head's rows, as `locate` gives them. Any that are not held come as zeros."""
+    rows = pool + slot * SLOT_SIZE + (within * SLOT_SIZE + kv_head * HEAD_DIM)
+    at = rows[:, None] + tl.arange(0, HEAD_DIM)[None, :]
     return tl.load(at) if is_held is None else tl.load(at, is_held[:, None], other=0.0)
 
 
@@ -109,8 +117,7 @@ def _accumulate(
     peak, total, weighted = state
     for start in range(first_key, end_key, BLOCK_KEYS):
         key = start + tl.arange(0, BLOCK_KEYS)
-        page = page_of(pages, start, end_key, PAGE_ROWS, BLOCK_KEYS)
-        slot, within = page * (PAGE_ROWS // SLOT_ROWS), key % PAGE_ROWS
+        slot, within = locate(pages, start, end_key, PAGE_ROWS, SLOT_ROWS, BLOCK_KEYS)
         k = READ(k_pool, kv_head, slot, within, None, KV_HEADS, SLOT_ROWS, SLOT_SIZE, q.shape[1])
         scores, held = tl.dot(q, tl.trans(k.to(q.dtype))), key < end_key if MASKED else None
         if MASKED:
@@ -158,9 +165,11 @@ def _attend(
     GROUP: tl.constexpr = HEADS // KV_HEADS
     kv_head, sequence, split = tl.program_id(0) % KV_HEADS, tl.program_id(1), tl.program_id(2)
     tile = (tl.num_programs(0) - 1 - tl.program_id(0)) // KV_HEADS  # the longest start first
-    await_inputs(PDL)
-    q_start = tl.load(q_starts + sequence)
+    q_start, num_keys = tl.load(q_starts + sequence), tl.load(kv_rows + sequence)
     num_queries = tl.load(q_starts + sequence + 1) - q_start
+    if split_rows is not None:
+        split_size = tl.load(split_rows)
+    await_inputs(PDL)
     if tile * BLOCK_QUERIES >= num_queries // STRIDE * GROUP:
         return
     packed = tile * BLOCK_QUERIES + tl.arange(0, BLOCK_QUERIES)
@@ -168,12 +177,11 @@ def _attend(
     exists, row = query < num_queries, (q_start + query).to(tl.int64)
     lse_at = lse + (split * HEADS + head).to(tl.int64) * num_rows + row
 
-    num_keys = tl.load(kv_rows + sequence)
     last_visible = num_keys - tl.maximum(num_queries - query, 1)
     first_key, end_key = 0, tl.max(last_visible) + 1
     if split_rows is not None:
-        first_key = split * tl.load(split_rows)
-        end_key = tl.minimum(end_key, first_key + tl.load(split_rows))
+        first_key = split * split_size
+        end_key = tl.minimum(end_key, first_key + split_size)
         if first_key >= end_key:
             tl.store(lse_at, -float("inf"), exists)
             return
@@ -261,24 +269,29 @@ def _merge_splits(
     out: tl.tensor,
     lse: tl.tensor,
     num_splits: int,
+    FINISH: tl.constexpr,
     HEADS: tl.constexpr,
     HEAD_DIM: tl.constexpr,
+    BLOCK_HEADS: tl.constexpr,
     BLOCK_SPLITS: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
-    row, head, num_rows = tl.program_id(0).to(tl.int64), tl.program_id(1), tl.num_programs(0)
-    split, feature = tl.arange(0, BLOCK_SPLITS).to(tl.int64), tl.arange(0, HEAD_DIM)
+    row, num_rows = tl.program_id(0).to(tl.int64), tl.num_programs(0)
+    head = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
+    split, feature = tl.arange(0, BLOCK_SPLITS).to(tl.int64)[None, :], tl.arange(0, HEAD_DIM)
     await_inputs(PDL)
     logs = tl.load(
         part_lse + (split * HEADS + head) * num_rows + row, split < num_splits, other=-float("inf")
     )
-    peak = tl.maximum(tl.max(logs), -1e30)
+    peak = tl.maximum(tl.max(logs, 1, keep_dims=True), -1e30)
     weights = tl.exp(logs - peak)
     starts = ((split * num_rows + row) * HEADS + head) * HEAD_DIM
-    values = tl.load(parts + starts[:, None] + feature, (weights > 0)[:, None], other=0.0)
-    total = tl.sum(weights)
-    result = tl.sum(values * weights[:, None], 0) / tl.maximum(total, 1e-30)
-    tl.store(out + (row * HEADS + head) * HEAD_DIM + feature, result)
+    values = tl.load(parts + starts[:, :, None] + feature, (weights > 0)[:, :, None], other=0.0)
+    total = tl.sum(weights, 1, keep_dims=True)
+    result = tl.sum(values * weights[:, :, None], 1) / tl.maximum(total, 1e-30)
+    if FINISH is not None:
+        result = FINISH(result)
+    tl.store(out + (row * HEADS + head) * HEAD_DIM + feature[None, :], result)
     tl.store(lse + head * num_rows + row, peak + tl.log(total))
 
 
@@ -299,7 +312,10 @@ def paged_attention(
     num_splits: int = 1,
     split_rows: torch.Tensor | None = None,  # keys a split: a multiple of `tiling.keys`
 ) -> torch.Tensor:
-    """Fill `out`, and return the log of each softmax's denominator: [heads, rows]."""
+    """Fill `out`, and return the log of each softmax's denominator: [heads, rows].
+
+    The lengths are read early, so the kernel ahead must not write them.
+    """
     num_rows, num_heads, head_dim = q.shape
     if layout is None:
         _, page_rows, num_kv_heads, _ = cache[0].shape
@@ -325,7 +341,7 @@ def paged_attention(
         num_rows,
         ACCUMULATE=(tiling.queries < NARROW.queries and layout.accumulate_few) or _accumulate,
         READ=layout.read,
-        FINISH=layout.finish,
+        FINISH=layout.finish if split_rows is None else None,
         SLOT_ROWS=layout.slot_rows,
         SLOT_SIZE=layout.slot_size,
         SCALE=head_dim**-0.5 / math.log(2),
@@ -340,8 +356,13 @@ def paged_attention(
         **sizes,
     )
     if split_rows is not None:
-        block = 4 if num_splits <= 4 else triton.next_power_of_2(max(num_splits, 32))
-        _merge_splits[num_rows, num_heads](
-            parts, part_lse, out, lse, num_splits, BLOCK_SPLITS=block, num_warps=1, **sizes
+        block = max(triton.next_power_of_2(num_splits), 4)
+        heads = math.gcd(num_heads, max(_MERGED_VECTORS // block, 1))
+        _merge_splits[num_rows, num_heads // heads](
+            *(parts, part_lse, out, lse, num_splits, layout.finish),
+            BLOCK_HEADS=heads,
+            BLOCK_SPLITS=block,
+            num_warps=_MERGE_WARPS,
+            **sizes,
         )
     return lse
