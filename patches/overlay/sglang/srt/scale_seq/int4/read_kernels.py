@@ -83,7 +83,7 @@ def _read(
     ranges = tl.load(ranges_at[:, None])
     if is_held is not None:
         ranges = tl.where(is_held[:, None], ranges, 0)
-    return dequantised(tl.load(words_at), ranges, False)
+    return dequantised(tl.load(words_at), ranges)
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 from sglang.srt.scale_seq.kernels.rotate_and_store import normed, rotated
 
 _CLIP, _MAX_SCALE = tl.constexpr(packing.CLIP), tl.constexpr(packing.MAX_SCALE)
+TUNE = None
 _FEW_ROWS = 512  # more are worth larger tiles, each of which reads a matrix
 
 
@@ -60,26 +61,28 @@ def _rotate_and_pack(
 ) -> None:
     HALF: tl.constexpr = HEAD_DIM // 2
     head, row = tl.program_id(0), tl.program_id(1).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    pair, feature, exists = tl.arange(0, HALF), tl.arange(0, HEAD_DIM)[None, :], row < num_rows
+    pair = tl.max_contiguous(tl.arange(0, HALF), 4)  # as many as a thread has of the rotations
+    feature, exists = tl.arange(0, HEAD_DIM)[None, :], row < num_rows
     is_q, is_v = head < HEADS, head >= HEADS + KV_HEADS
     kv_head = tl.where(is_q, head // (HEADS // KV_HEADS), (head - HEADS) % KV_HEADS)
     index = tl.where(is_q, kv_head, tl.where(is_v, 2 * KV_HEADS, KV_HEADS + kv_head))
     matrix = matrices + (index * HEAD_DIM + pair[:, None]) * HEAD_DIM + feature
     for_low, for_high = tl.load(matrix), tl.load(matrix + HALF * HEAD_DIM)
+    weight = (q_weight if is_q else k_weight) + pair[None, :]
+    mean, is_k = means + kv_head * HEAD_DIM + pair[None, :], not (is_q or is_v)
+    low_weight, high_weight = tl.load(weight), tl.load(weight + HALF)
+    low_mean, high_mean = tl.load(mean, is_k, other=0.0), tl.load(mean + HALF, is_k, other=0.0)
     await_inputs(PDL)
 
     source = qkv + (row[:, None] * (HEADS + 2 * KV_HEADS) + head) * HEAD_DIM + pair
     low = tl.load(source, exists[:, None], other=0.0).to(tl.float32)
     high = tl.load(source + HALF, exists[:, None], other=0.0).to(tl.float32)
+    slot = tl.load(slots + row // STREAMS, exists, other=0).to(tl.int64)
+    turns = tl.load(rotations + row[:, None] * HEAD_DIM + feature, exists[:, None], other=0.0)
     if not is_v:
-        weight = (q_weight if is_q else k_weight) + pair[None, :]
-        low, high = normed(low, high, tl.load(weight), tl.load(weight + HALF), EPS)
-        turns = rotations + row[:, None, None] * HEAD_DIM + pair[:, None] * 2 + tl.arange(0, 2)
-        cos, sin = tl.split(tl.load(turns, exists[:, None, None], other=0.0))
-        low, high = rotated(low, high, cos, sin)
-        if not is_q:
-            mean = means + kv_head * HEAD_DIM + pair[None, :]
-            low, high = low - tl.load(mean), high - tl.load(mean + HALF)
+        cos, sin = turns.reshape(BLOCK, HALF, 2).split()
+        low, high = rotated(*normed(low, high, low_weight, high_weight, EPS), cos, sin)
+        low, high = low - low_mean, high - high_mean
     vectors = tl.dot(high.to(for_high.dtype), for_high, tl.dot(low.to(for_low.dtype), for_low))
 
     if is_q:
@@ -87,7 +90,6 @@ def _rotate_and_pack(
             q_out + (row[:, None] * HEADS + head) * HEAD_DIM + feature, vectors, exists[:, None]
         )
     else:
-        slot = tl.load(slots + row // STREAMS, exists, other=0).to(tl.int64)
         words_at, ranges_at = places(
             v_pool if is_v else k_pool,
             kv_head,
@@ -117,7 +119,7 @@ def rotate_and_pack(
     """Write each token's K and V rows to its slot, and return Q in the basis that meets K's."""
     num_rows, all_heads, head_dim = qkv.shape
     q = qkv.new_empty(num_rows, all_heads - 2 * layout.num_kv_heads, head_dim)
-    block = 16 if num_rows <= _FEW_ROWS else 64
+    block, warps = TUNE or (16 if num_rows <= _FEW_ROWS else 64, 4)
     _rotate_and_pack[all_heads, triton.cdiv(num_rows, block)](
         qkv,
         *norm_weights,
@@ -135,6 +137,7 @@ def rotate_and_pack(
         HEAD_DIM=head_dim,
         SLOT_SIZE=layout.slot_size,
         BLOCK=block,
+        num_warps=warps,
         **pdl_options(qkv.device),
     )
     return q

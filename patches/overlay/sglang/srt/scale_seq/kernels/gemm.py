@@ -87,14 +87,15 @@ def _dequantised(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Ep
     multiply(inputs, gemm_w4a16.dequantise(weight, out.dtype), out, epilogue)
 
 
-def _packed(*tile: int, by_slice: bool = False) -> _Gemm:
-    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(*tile, by_slice=by_slice))
+def _packed(*tile: int) -> _Gemm:
+    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(*tile))
 
 
 _FOUR_BITS = {
-    8: _packed(8, 32, 4, 8, by_slice=True),
-    64: _packed(64, 64, 4),
-    512: _packed(128, 128, 3, 8),
+    8: _packed(8, 128, 4),
+    16: _packed(16, 128, 4),
+    32: _packed(32, 128, 4),
+    512: _packed(64, 128, 4),
     math.inf: _dequantised,
 }
 _W4A16: _Choices = {"stored": _FOUR_BITS, "gated": _FOUR_BITS, "added": _FOUR_BITS}

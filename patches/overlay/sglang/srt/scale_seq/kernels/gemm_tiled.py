@@ -55,7 +55,10 @@ def _linear(
         turned = tl.zeros((HALVES * OUT, ROWS), tl.float32)
         for start in range(0, IN_SIZE, IN):
             weights = weight.load([0, first_column, start]).reshape(HALVES * OUT, IN)
-            turned = tl.dot(weights, inputs.load([first_row, start]).T, turned)
+            if WEIGHT_FIRST == 2:
+                turned = tl.fma(tl.dot(weights, inputs.load([first_row, start]).T), 1.0, turned)
+            else:
+                turned = tl.dot(weights, inputs.load([first_row, start]).T, turned)
         product = turned.T
     else:
         product = tl.zeros((ROWS, HALVES * OUT), tl.float32)

@@ -19,22 +19,22 @@ def halves(pairs: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def quarter(
-    words: tl.tensor, pairs: tl.tensor, INDEX: tl.constexpr, ADDS_FIRST: tl.constexpr
+    words: tl.tensor, pairs: tl.tensor, INDEX: tl.constexpr, IS_SCALED: tl.constexpr
 ) -> tl.tensor:
-    """`(128 + code + added) * scale`, or else `code * scale + added`, rounded once to bfloat16."""
+    """`code * scale + added`, rounded once to bfloat16, or else `128 + code + added`."""
     if IS_INTERPRETED:
         codes = ((words >> 4 * INDEX) & 15).to(tl.float32)
         scale, added = halves(pairs)
-        values = (128 + codes + added) * scale if ADDS_FIRST else codes * scale + added
+        values = codes * scale + added if IS_SCALED else 128 + codes + added
     else:  # two at a time. 0x430N is 128 + N, and Ampere has only fma in bfloat16.
-        first: tl.constexpr = "{high, high}" if ADDS_FIRST else "0xC300C300"
-        last: tl.constexpr = "0x80008000" if ADDS_FIRST else "{high, high}"
+        scaled: tl.constexpr = "fma.rn.bf16x2 x, x, one, less; fma.rn.bf16x2 $0, x, scale, added;"
         code: tl.constexpr = (
-            "{ .reg .b16 low, high; .reg .b32 x, one, scale, first, last;"
-            + "mov.b32 {low, high}, $2; mov.b32 scale, {low, low}; mov.b32 one, 0x3F803F80;"
-            + f"mov.b32 first, {first}; mov.b32 last, {last}; shr.b32 x, $1, {4 * INDEX};"
+            "{ .reg .b16 low, high; .reg .b32 x, one, less, scale, added; mov.b32 {low, high}, $2;"
+            + "mov.b32 scale, {low, low}; mov.b32 added, {high, high};"
+            + f"mov.b32 one, 0x3F803F80; mov.b32 less, 0xC300C300; shr.b32 x, $1, {4 * INDEX};"
             + "lop3.b32 x, x, 0x000F000F, 0x43004300, 0xEA;"
-            + "fma.rn.bf16x2 x, x, one, first; fma.rn.bf16x2 $0, x, scale, last; }"
+            + (scaled if IS_SCALED else "fma.rn.bf16x2 $0, x, one, added;")
+            + "}"
         )
         values = tl.inline_asm_elementwise(code, "=r,r,r,r", [words, pairs], tl.bfloat16, True, 2)
     return values
@@ -56,11 +56,7 @@ def whole(a: tl.tensor, b: tl.tensor, c: tl.tensor, d: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def dequantised(words: tl.tensor, pairs: tl.tensor, ADDS_FIRST: tl.constexpr) -> tl.tensor:
-    """All four quarters of each row."""
-    return whole(
-        quarter(words, pairs, 0, ADDS_FIRST),
-        quarter(words, pairs, 1, ADDS_FIRST),
-        quarter(words, pairs, 2, ADDS_FIRST),
-        quarter(words, pairs, 3, ADDS_FIRST),
-    )
+def dequantised(words: tl.tensor, pairs: tl.tensor) -> tl.tensor:
+    """All four quarters of each row, scaled."""
+    a, b = quarter(words, pairs, 0, True), quarter(words, pairs, 1, True)
+    return whole(a, b, quarter(words, pairs, 2, True), quarter(words, pairs, 3, True))

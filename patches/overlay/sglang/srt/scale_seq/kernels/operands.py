@@ -12,8 +12,10 @@ Epilogue = Literal["stored", "gated", "added"]
 
 
 class Matrix(NamedTuple):
+    """`gemm_w4a16.py` has the shapes of one with 4 bits."""
+
     values: torch.Tensor  # [rows, features], contiguous
-    scales: torch.Tensor | None = None  # float32, one a row; for 4 bits see `gemm_w4a16.py`
+    scales: torch.Tensor | None = None  # float32, one a row
 
     @property
     def is_fp8(self) -> bool:

@@ -36,14 +36,14 @@ class Projections(nn.Module):
         """linear(norm(rows))"""
         if (weight := self._weight(linear)) is None:
             return linear(norm(rows))[0]
-        out = rows.new_empty(len(rows), len(weight.values))
+        out = rows.new_empty(len(rows), weight.values.shape[-2])
         return multiply(_normed(rows, norm, weight), weight, out, "stored")
 
     def gated(self, rows: torch.Tensor, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
         """silu(gate) * up, where gate and up are the halves of linear(norm(rows))"""
         if (weight := self._weight(linear)) is None:
             return self.silu_and_mul(linear(norm(rows))[0])
-        out = rows.new_empty(len(rows), len(weight.values) // 2)
+        out = rows.new_empty(len(rows), weight.values.shape[-2] // 2)
         return multiply(_normed(rows, norm, weight), weight, out, "gated")
 
     def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> torch.Tensor:

@@ -10,7 +10,7 @@ from torch import nn
 
 from sglang.srt.layers.quantization.base_config import LinearMethodBase
 from sglang.srt.scale_seq.kernels.gemm import multiply
-from sglang.srt.scale_seq.kernels.gemm_w4a16 import pack
+from sglang.srt.scale_seq.kernels.gemm_w4a16 import BLOCK, pack
 from sglang.srt.scale_seq.kernels.operands import Matrix
 from sglang.srt.scale_seq.rules.checkpoint import Scheme
 from sglang.srt.utils import set_weight_attrs
@@ -30,16 +30,17 @@ class W4A16Method(LinearMethodBase):
     ) -> None:
         """The words start random, since --load-format dummy fills only floats."""
         rows, columns = sum(output_partition_sizes), input_size_per_partition
-        words = torch.randint(-(2**15), 2**15, (rows, columns // 4), dtype=torch.int16)
+        shape = (columns // BLOCK, rows, BLOCK // 4)
+        words = torch.randint(-(2**15), 2**15, shape, dtype=torch.int16)
         scales = torch.empty(columns // self.group_size, rows, 2, dtype=torch.bfloat16)
-        for name, tensor, output_dim in (("weight", words, 0), ("weight_scale", scales, 1)):
+        sharding = {"input_dim": 0, "output_dim": 1, "weight_loader": weight_loader}
+        for name, tensor in (("weight", words), ("weight_scale", scales)):
             parameter = nn.Parameter(tensor, requires_grad=False)
-            sharding = {"output_dim": output_dim, "input_dim": 1 - output_dim}
-            set_weight_attrs(parameter, {**sharding, "weight_loader": weight_loader})
+            set_weight_attrs(parameter, sharding)
             layer.register_parameter(name, parameter)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-        out = x.new_empty(len(x), len(layer.weight))
+        out = x.new_empty(len(x), layer.weight.shape[1])
         multiply(Matrix(x.contiguous()), Matrix(layer.weight, layer.weight_scale), out, "stored")
         return out if bias is None else out.add_(bias)
 

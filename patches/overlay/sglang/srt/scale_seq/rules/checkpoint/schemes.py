@@ -52,7 +52,7 @@ class Scheme(NamedTuple):
                 "weight_shape": Stored((2,), ("I64", "I32")),
             }
         if self.has_zeros:
-            tensors[_ZEROS] = Stored((-(-rows // _CODES_PER_WORD), scales[1]), ("I32",))
+            tensors[_ZEROS] = Stored((-(-rows // _CODES_PER_WORD), scales[-1]), ("I32",))
         tensors[self.scale_name] = Stored(scales)
         return tensors | ({"input_scale": Stored((1,))} if self.has_input_scale else {})
 
