@@ -1,12 +1,13 @@
 """`python compile_for.py MAJOR MINOR` compiles what a server on that card would launch.
 
 Triton gets a driver that only names the card, and launches nothing. The last line of the output
-has each kernel's largest need of shared memory.
+has each kernel's largest need of shared memory, and the kernels that race on their registers.
 """
 
 import contextlib
 import itertools
 import json
+import re
 import sys
 from types import SimpleNamespace
 from unittest import mock
@@ -23,7 +24,7 @@ CARD = Card((int(sys.argv[1]), int(sys.argv[2])))
 STREAMS, HEADS, KV_HEADS, HIDDEN, MLP, PAGE = 8, 32, 8, 4096, 12288, 16
 FP8 = torch.float8_e4m3fn
 KV_DTYPES = [torch.bfloat16, torch.float8_e5m2, *([FP8] if CARD.runs_e4m3("triton") else [])]
-shared_bytes = {}
+shared_bytes, racing = {}, set()
 
 
 def empty(*shape, dtype=torch.bfloat16):
@@ -34,6 +35,18 @@ def ints(*shape):
     return torch.zeros(shape, dtype=torch.int32)
 
 
+def races(ttgir):
+    """Whether a loop writes an operand's registers while Hopper's tensor cores still read them.
+
+    A full wait must follow the dot, or come before the operand is made again.
+    """
+    for _, loop in re.findall(r"^( +)%\S+ = scf\.for ((?:.*\n)+?)\1}", ttgir, re.MULTILINE):
+        for dot in re.finditer(r"warp_group_dot (%[\w#]+),.*isAsync = true.* : tensor<", loop):
+            if "pendings = 0" not in loop[dot.end() :] + loop.partition(f"{dot[1]} = ")[0]:
+                return True
+    return False
+
+
 @contextlib.contextmanager
 def on_the_card():
     target, run = GPUTarget("cuda", int("".join(sys.argv[1:3])), 32), triton.JITFunction.run
@@ -42,6 +55,8 @@ def on_the_card():
         compiled = run(kernel, *arguments, warmup=True, **options)
         name = f"{kernel.module.rpartition('.')[2]}.{kernel.__name__}"
         shared_bytes[name] = max(shared_bytes.get(name, 0), compiled.metadata.shared)
+        if races(compiled.asm["ttgir"]):
+            racing.add(name)
 
     driver = SimpleNamespace(
         get_current_target=lambda: target,
@@ -143,7 +158,7 @@ def four_bits():
         with mock.patch.object(fa3, "import_fa3"):
             backend = backend_of(Int4Fa3Backend, 128, torch.uint8)
         attend(backend.plan_last_layer, 128, torch.int16, 1, 4096)
-        unpack_pages(cache, ints(4), 500, backend.layout, 128, torch.bfloat16)
+        unpack_pages(cache, ints(4), ints(1), backend.layout, 128, torch.bfloat16)
 
 
 def around_attention():
@@ -198,7 +213,25 @@ def gemms():
                     multiply(*operands, empty(num_rows, HIDDEN), epilogue)
 
 
+def four_bit_weights():
+    from sglang.srt.scale_seq.kernels import gemm, gemm_w4a16
+    from sglang.srt.scale_seq.kernels.operands import Matrix
+
+    def weight(group_size):
+        words = empty(HIDDEN // 128, 256, 32, dtype=torch.int16)
+        return Matrix(words, empty(HIDDEN // group_size, 256, 2))
+
+    for num_rows, group_size, epilogue in [
+        *itertools.product((8, 16, 32, 64), [128], ["added"]),
+        (64, 32, "gated"),
+    ]:
+        out = empty(num_rows, 128 if epilogue == "gated" else 256)
+        gemm.multiply(Matrix(empty(num_rows, HIDDEN)), weight(group_size), out, epilogue)
+    gemm_w4a16.dequantise(weight(128), torch.bfloat16)
+
+
 with on_the_card():
     for launch in (attention, beside_fa3, four_bits, around_attention, adapters, gemms):
         launch()
-print(json.dumps(shared_bytes))
+    four_bit_weights()
+print(json.dumps({"shared_bytes": shared_bytes, "racing": sorted(racing)}))

@@ -17,7 +17,7 @@ SHARED_KIB = {"8.0": 163, "8.6": 99, "8.9": 99, "9.0": 227, "10.0": 227, "12.0":
 
 
 @functools.cache
-def shared_bytes(capability):
+def compiled(capability):
     env = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     script = Path(__file__).with_name("compile_for.py")
     done = subprocess.run(
@@ -29,9 +29,14 @@ def shared_bytes(capability):
 
 @pytest.mark.parametrize("capability", SHARED_KIB)
 def test_the_kernels_compile_and_fit(capability):
-    needs = shared_bytes(capability)
+    needs = compiled(capability)["shared_bytes"]
     print(needs)
     assert 2**14 < max(needs.values()) <= 1024 * SHARED_KIB[capability], needs
+
+
+def test_no_loop_overwrites_what_the_tensor_cores_still_read():
+    """Triton 3.6 lets that happen, and the results are then wrong only now and then."""
+    assert compiled("9.0")["racing"] == []
 
 
 def test_no_kernel_is_left_out():
@@ -46,5 +51,5 @@ def test_no_kernel_is_left_out():
                     defined[f"{file.stem}.{node.name}"] = node.name
                 called |= {each.id for each in ast.walk(node) if isinstance(each, ast.Name)}
     assert {path for path, name in defined.items() if name not in called} == set(
-        shared_bytes("9.0")
+        compiled("9.0")["shared_bytes"]
     )

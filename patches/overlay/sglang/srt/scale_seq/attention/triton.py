@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _LARGE_SHARED_MEMORY = (9, 10)  # the compute capabilities that have room for wide tiles
 _WARPS_AN_SM = 8  # that the registers hold
 _MAX_SPLITS = 32
-_MIN_SPLIT_ROWS = 256
+_MIN_SPLIT_ROWS = 192
 _START_ROWS = 256  # a program's start costs as much as so many keys
 
 

@@ -12,8 +12,7 @@ from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 from sglang.srt.scale_seq.kernels.rotate_and_store import normed, rotated
 
 _CLIP, _MAX_SCALE = tl.constexpr(packing.CLIP), tl.constexpr(packing.MAX_SCALE)
-TUNE = None
-_FEW_ROWS = 512  # more are worth larger tiles, each of which reads a matrix
+_FEW_ROWS = 128  # more are worth larger tiles, each of which reads a matrix
 
 
 @triton.jit
@@ -119,7 +118,7 @@ def rotate_and_pack(
     """Write each token's K and V rows to its slot, and return Q in the basis that meets K's."""
     num_rows, all_heads, head_dim = qkv.shape
     q = qkv.new_empty(num_rows, all_heads - 2 * layout.num_kv_heads, head_dim)
-    block, warps = TUNE or (16 if num_rows <= _FEW_ROWS else 64, 4)
+    block = 16 if num_rows <= _FEW_ROWS else 64
     _rotate_and_pack[all_heads, triton.cdiv(num_rows, block)](
         qkv,
         *norm_weights,
@@ -137,7 +136,6 @@ def rotate_and_pack(
         HEAD_DIM=head_dim,
         SLOT_SIZE=layout.slot_size,
         BLOCK=block,
-        num_warps=warps,
         **pdl_options(qkv.device),
     )
     return q

@@ -87,15 +87,15 @@ def _dequantised(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Ep
     multiply(inputs, gemm_w4a16.dequantise(weight, out.dtype), out, epilogue)
 
 
-def _packed(*tile: int) -> _Gemm:
-    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(*tile))
+def _packed(rows: int, weight_rows: int) -> _Gemm:
+    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(rows, weight_rows))
 
 
 _FOUR_BITS = {
-    8: _packed(8, 128, 4),
-    16: _packed(16, 128, 4),
-    32: _packed(32, 128, 4),
-    512: _packed(64, 128, 4),
+    8: _packed(8, 128),
+    16: _packed(16, 128),
+    32: _packed(32, 64),
+    512: _packed(64, 128),
     math.inf: _dequantised,
 }
 _W4A16: _Choices = {"stored": _FOUR_BITS, "gated": _FOUR_BITS, "added": _FOUR_BITS}

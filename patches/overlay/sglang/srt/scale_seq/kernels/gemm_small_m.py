@@ -16,6 +16,7 @@ from sglang.srt.scale_seq.kernels.pdl import pdl_options, prefetch_rows
 
 MAX_ROWS = 16
 _BLOCK_OUT = 16
+_FEW_PROGRAMS = 200  # with fewer, each must keep more bytes in flight
 _LINES_AHEAD = 8  # cache lines of each weight row; both fewer and more are slower
 
 
@@ -93,12 +94,14 @@ def _linear(
 def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
     """For at most MAX_ROWS rows."""
     num_rows, in_size = inputs.values.shape
-    is_narrow = epilogue == "added"  # few programs, so each of them keeps more bytes in flight
-    if weight.scales is None:
-        num_slices, slice_size = (2, 256) if is_narrow else (4, 64)
+    num_programs = triton.cdiv(out.shape[1], _BLOCK_OUT)
+    if weight.scales is not None:
+        num_slices, slice_size, num_stages = (2, 512, 3) if epilogue == "stored" else (4, 256, 3)
+    elif epilogue == "added" and num_programs < _FEW_PROGRAMS:
+        num_slices, slice_size, num_stages = 4, 128, 4
     else:
-        num_slices, slice_size = (2, 512) if epilogue == "stored" else (4, 256)
-    _linear[(triton.cdiv(out.shape[1], _BLOCK_OUT),)](
+        num_slices, slice_size, num_stages = 2, 256, 3
+    _linear[(num_programs,)](
         *inputs,
         *weight,
         out,
@@ -113,6 +116,6 @@ def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilog
         SLICE=slice_size,
         LINES=_LINES_AHEAD,
         num_warps=num_slices,
-        num_stages=4 if epilogue == "gated" and weight.scales is None else 3,
+        num_stages=num_stages,
         **pdl_options(out.device),
     )

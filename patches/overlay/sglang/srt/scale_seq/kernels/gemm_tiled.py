@@ -55,10 +55,13 @@ def _linear(
         turned = tl.zeros((HALVES * OUT, ROWS), tl.float32)
         for start in range(0, IN_SIZE, IN):
             weights = weight.load([0, first_column, start]).reshape(HALVES * OUT, IN)
-            if WEIGHT_FIRST == 2:
-                turned = tl.fma(tl.dot(weights, inputs.load([first_row, start]).T), 1.0, turned)
+            rows = inputs.load([first_row, start]).T
+            if HALVES == 2:
+                # This operand goes through registers, which the next step would overwrite while
+                # the tensor cores still read them. Using the product makes Triton wait for it.
+                turned = tl.fma(tl.dot(weights, rows), 1.0, turned)
             else:
-                turned = tl.dot(weights, inputs.load([first_row, start]).T, turned)
+                turned = tl.dot(weights, rows, turned)
         product = turned.T
     else:
         product = tl.zeros((ROWS, HALVES * OUT), tl.float32)

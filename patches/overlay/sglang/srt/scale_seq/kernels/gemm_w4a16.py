@@ -27,14 +27,12 @@ _BLOCK, _WORDS = tl.constexpr(BLOCK), tl.constexpr(BLOCK // 4)
 _DEQUANTISED_ROWS = 32
 _PROGRAMS_AN_SM = 2
 _MIN_SPLIT_BLOCKS = 4
-TUNE = None
+_STAGES = 4
 
 
 class Tiling(NamedTuple):
     rows: int
     weight_rows: int
-    num_stages: int
-    num_warps: int = 4
 
 
 def pack(codes: torch.Tensor, zeros: torch.Tensor, scales: torch.Tensor) -> Matrix:
@@ -135,7 +133,7 @@ def multiply(
     num_blocks, columns = len(weight.values), tile.weight_rows // num_halves
     grid = triton.cdiv(num_rows, tile.rows), triton.cdiv(out_size, columns)
     num_tiles, arrivals = grid[0] * grid[1], _arrivals(out.device)
-    num_splits = TUNE or max(min(len(arrivals) // num_tiles, num_blocks // _MIN_SPLIT_BLOCKS), 1)
+    num_splits = max(min(len(arrivals) // num_tiles, num_blocks // _MIN_SPLIT_BLOCKS), 1)
     parts_size = (num_splits > 1) * num_splits * num_tiles * tile.rows * tile.weight_rows
     _linear[(*grid, num_splits)](
         inputs.values,
@@ -153,8 +151,7 @@ def multiply(
         ROWS=tile.rows,
         OUT=columns,
         SPLITS=num_splits,
-        num_warps=tile.num_warps,
-        num_stages=tile.num_stages,
+        num_stages=_STAGES,
         **pdl_options(out.device),
     )
 

@@ -17,8 +17,7 @@ import triton.language as tl
 from sglang.srt.scale_seq.kernels.pdl import await_inputs, pdl_options
 
 LN_2 = tl.constexpr(math.log(2))
-_MERGED_VECTORS = 32  # by one program
-_MERGE_WARPS = 4
+_MERGED_VECTORS = 32  # by one program, of one warp
 
 
 class Tiling(NamedTuple):
@@ -362,7 +361,7 @@ def paged_attention(
             *(parts, part_lse, out, lse, num_splits, layout.finish),
             BLOCK_HEADS=heads,
             BLOCK_SPLITS=block,
-            num_warps=_MERGE_WARPS,
+            num_warps=1,
             **sizes,
         )
     return lse
