@@ -54,7 +54,7 @@ def compare(exact: Any, rounded: Any, head: Any) -> tuple[float, float]:
     """The mean KL divergence, and the share of equal top tokens."""
     divergence = same = 0.0
     for pair in zip(exact.split(_STATES_AT_ONCE), rounded.split(_STATES_AT_ONCE), strict=True):
-        p, q = ((states @ head.T).log_softmax(-1) for states in pair)
+        p, q = ((states.to(head.device) @ head.T).log_softmax(-1) for states in pair)
         divergence += (p.exp() * (p - q)).sum().item()
         same += (p.argmax(-1) == q.argmax(-1)).sum().item()
     return divergence / len(exact), same / len(exact)
@@ -72,6 +72,7 @@ class Quality(Workload):
 
 
 def read_passages(model: Path, text: Path) -> dict[int, Passages]:
+    import torch
     from transformers import AutoTokenizer
 
     from scale_seq.models.rules import checkpoint
@@ -88,6 +89,7 @@ def read_passages(model: Path, text: Path) -> dict[int, Passages]:
     source = open_source(str(model))
     is_tied = source.config.tie_word_embeddings
     head = Weights(source).read(checkpoint.FIRST_TABLE if is_tied else checkpoint.HEAD).float()
+    head = head.cuda() if torch.cuda.is_available() else head
     return {
         size: Passages(
             [
