@@ -41,7 +41,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "my draft"
-    return out, *drafting.train_on(20_000, model, out, *BRIEFLY)
+    return out, *drafting.train_on(40_000, model, out, *BRIEFLY)
 
 
 def served(model, draft, out, tmp_path):
