@@ -13,7 +13,6 @@ from sglang.srt.scale_seq.kernels.gemm import multiply
 from sglang.srt.scale_seq.kernels.gemm_w4a16 import BLOCK, pack
 from sglang.srt.scale_seq.kernels.operands import Matrix
 from sglang.srt.scale_seq.rules.checkpoint import Scheme
-from sglang.srt.utils import set_weight_attrs
 
 
 class W4A16Method(LinearMethodBase):
@@ -36,7 +35,7 @@ class W4A16Method(LinearMethodBase):
         sharding = {"input_dim": 0, "output_dim": 1, "weight_loader": weight_loader}
         for name, tensor in (("weight", words), ("weight_scale", scales)):
             parameter = nn.Parameter(tensor, requires_grad=False)
-            set_weight_attrs(parameter, sharding)
+            vars(parameter).update(sharding)
             layer.register_parameter(name, parameter)
 
     def apply(self, layer: Any, x: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
