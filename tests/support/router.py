@@ -43,7 +43,6 @@ class Router(Server):
         self.log_file = Path(work_dir) / f"router-{self.port}.log"
         environment = {**os.environ, "HF_HUB_OFFLINE": "1", "NO_PROXY": HOST}
         self._launched = LoggedProcess(command, environment, self.log_file)
-        self.process = self._launched.popen
 
     def wait(self):
         return self.wait_for(self.servers)

@@ -103,9 +103,11 @@ class Server:
         if network:
             network.open_door((HOST, self.port))
             command = [*network.enter, *command]
-        launch = WarmProcess if is_warm else LoggedProcess
-        self._launched = launch(command, environment | dict(env or {}), self.log_file)
-        self.process = self._launched.popen
+        kind = WarmProcess if is_warm else LoggedProcess
+        self._launch = functools.partial(
+            kind, command, environment | dict(env or {}), self.log_file
+        )
+        self._launched = self._launch()
 
     def __enter__(self):
         try:
@@ -118,16 +120,25 @@ class Server:
         self.stop()
 
     @property
+    def process(self):
+        return self._launched.popen
+
+    @property
     def log(self):
         return self._launched.output()
 
-    def wait(self):
+    def wait(self, retries=2):
         deadline = time.monotonic() + START_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             with contextlib.suppress(requests.ConnectionError):
                 if self.get("/model_info").ok:
                     return self
             time.sleep(0.2)
+        # sglang picks its replicas' ports long before they bind, and a client may take one.
+        if retries and "name: EADDRINUSE" in self.log:
+            self.stop()
+            self._launched = self._launch()
+            return self.wait(retries - 1)
         raise RuntimeError(f"the server is not up:\n{self.log[-5000:]}")
 
     def stop(self):
