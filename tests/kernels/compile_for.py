@@ -221,17 +221,16 @@ def four_bit_weights():
         words = empty(HIDDEN // 128, 256, 32, dtype=torch.int16)
         return Matrix(words, empty(HIDDEN // group_size, 256, 2))
 
-    for num_rows, group_size, epilogue in [
-        *itertools.product((8, 16, 32, 64), [128], ["added"]),
-        (64, 32, "gated"),
-    ]:
+    sizes = [most for most, each in gemm._FOUR_BITS.items() if each is not gemm._dequantised]
+    cases = [*((most, 128, "added") for most in sizes), (sizes[-1], 32, "gated")]
+    for num_rows, group_size, epilogue in cases:
         out = empty(num_rows, 128 if epilogue == "gated" else 256)
         gemm.multiply(Matrix(empty(num_rows, HIDDEN)), weight(group_size), out, epilogue)
     gemm_w4a16.dequantise(weight(128), torch.bfloat16)
 
 
+LAUNCHES = attention, beside_fa3, four_bits, around_attention, adapters, gemms, four_bit_weights
 with on_the_card():
-    for launch in (attention, beside_fa3, four_bits, around_attention, adapters, gemms):
+    for launch in LAUNCHES:
         launch()
-    four_bit_weights()
 print(json.dumps({"shared_bytes": shared_bytes, "racing": sorted(racing)}))
