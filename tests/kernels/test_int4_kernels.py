@@ -198,3 +198,24 @@ def test_storing(device, dtype, assert_close, streams, head_dim):
         steps = (stored - packing.dequantise(codes, ranges)).abs() / ranges[..., :1]
         assert steps.max() < 1.2 and (steps > 0.5).float().mean() < 0.01
         assert (pool[[3, 4, 6, 8, 10]] == -1).all()
+
+
+def test_deterministic_mode_stores_a_token_alike_in_a_step_and_in_a_prefill(device, dtype):
+    streams, words, slots = 8, words_of(8), torch.arange(32, device=device)
+    random = functools.partial(torch.randn, device=device)
+    qkv = random(32 * streams, HEADS + 2 * KV_HEADS, HEAD_DIM).to(dtype)
+    norms, means = random(2, HEAD_DIM).add(1).to(dtype), random(KV_HEADS, HEAD_DIM)
+    rotations = torch.view_as_real(torch.exp(1j * random(len(qkv), HEAD_DIM // 2)))
+    matrices = (random(2 * KV_HEADS + 1, HEAD_DIM, HEAD_DIM) / HEAD_DIM**0.5).half()
+    layout = int4_layout(streams, KV_HEADS, 1, words)
+
+    def store(num_calls):
+        cache = torch.zeros(2, len(slots), words, dtype=torch.int16, device=device)
+        calls = zip(*(each.chunk(num_calls) for each in (qkv, rotations, slots)), strict=True)
+        queries = [
+            rotate_and_pack(rows, norms, 1e-6, turns, cache, places, means, matrices, layout, True)
+            for rows, turns, places in calls
+        ]
+        return torch.cat(queries), cache
+
+    torch.testing.assert_close(store(4), store(1), rtol=0, atol=0)

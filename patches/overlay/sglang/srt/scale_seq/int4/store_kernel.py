@@ -114,11 +114,12 @@ def rotate_and_pack(
     means: torch.Tensor,  # [kv_heads, head_dim]
     matrices: torch.Tensor,  # [2 * kv_heads + 1, head_dim, head_dim]
     layout: Layout,
+    batch_invariant: bool = False,
 ) -> torch.Tensor:
     """Write each token's K and V rows to its slot, and return Q in the basis that meets K's."""
     num_rows, all_heads, head_dim = qkv.shape
     q = qkv.new_empty(num_rows, all_heads - 2 * layout.num_kv_heads, head_dim)
-    block = 16 if num_rows <= _FEW_ROWS else 64
+    block = 16 if batch_invariant or num_rows <= _FEW_ROWS else 64
     _rotate_and_pack[all_heads, triton.cdiv(num_rows, block)](
         qkv,
         *norm_weights,

@@ -52,4 +52,5 @@ class Int4TritonBackend(Int4Backend, TritonBackend):
             self.calibration.means[layer_id],
             self.calibration.matrices[layer_id],
             self.layout,
+            self.deterministic,
         )
