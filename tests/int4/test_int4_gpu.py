@@ -4,13 +4,12 @@ import random
 
 import pytest
 
-from support import int4, scenarios
+from support import int4, scenarios, windows
 from support.commands import scale_seq
 from support.fleet import Setup, serving
 from support.parity import assert_matches, gap, random_prompt
 from support.reference import Reference, SwappedStreams
 from support.soak.plans import SOFTER
-from support.windows import window
 
 pytestmark = pytest.mark.gpu
 
@@ -31,7 +30,7 @@ LONG = setup("long", 8, "--chunked-prefill-size 512", CASCADE)
 DETERMINISTIC = setup("deterministic", 2, "--enable-deterministic-inference --page-size 16")
 OTHERS = (
     setup("triton", 3, "--attention-backend triton --page-size 1", head_dim=64),
-    setup("window", 2, "--page-size 16", **window(37, 1, 0)),
+    setup("window", 2, "--page-size 16", **windows.window(37, 1, 0)),
     setup("host-cache", 2, "--page-size 16 --enable-hierarchical-cache --hicache-ratio 2"),
 )
 
@@ -39,7 +38,10 @@ OTHERS = (
 @serving(FA3, DETERMINISTIC, *OTHERS)
 @pytest.mark.parametrize("scenario", scenarios.ALL, ids=lambda scenario: scenario.__name__)
 def test_matches_the_rounding_reference(served, scenario):
-    scenarios.check(scenario, *served, int4.ON_GPU)
+    server, reference = served
+    if scenario is scenarios.prefix_hit and windows.pool_tokens(server):
+        scenario = windows.reuse  # what has left the window may be gone from the cache
+    scenarios.check(scenario, server, reference, int4.ON_GPU)
 
 
 @serving(FA3)
