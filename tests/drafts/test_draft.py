@@ -125,7 +125,8 @@ def test_a_finished_run_trains_further_within_its_disk(model, trained, tmp_path)
     out = shutil.copytree(trained[0].parent, tmp_path / "copy") / trained[0].name
     states, before = out.with_name(f"{out.name}.work") / "states", read_tensors(out)
     old = set(states.iterdir())
-    assert drafting.train(model, out, *BRIEFLY, "--disk", 0.04)[0] > 1.15
+    minutes = 0.5 + drafting.record(out)["start_seconds"] / 30  # or it would start no server
+    assert drafting.train(model, out, *BRIEFLY, "--minutes", minutes, "--disk", 0.04)[0] > 1.15
     assert drafting.record(out)["trained_tokens"] > drafting.record(trained[0])["trained_tokens"]
     assert not read_tensors(out)["fc.weight"].equal(before["fc.weight"])
     assert set(states.iterdir()) - old and sum(f.stat().st_size for f in states.iterdir()) < 4.1e7
@@ -143,7 +144,7 @@ def test_two_ranks_train_a_given_draft_on_a_users_prompts(tmp_path):
     torchrun += ["--master-addr", "127.0.0.1", "--master-port", str(free_port()), "-m", "scale_seq"]
     out = tmp_path / "out"
     arguments = ("--minutes", 1.3, "--device", "cpu", "--data", data, "--init", given)
-    _, output = drafting.train(model, out, *arguments, launcher=torchrun)
+    _, output = drafting.train_on(20_000, model, out, *arguments, launcher=torchrun)
     assert output.count("tokens a step") == 1 and len(list(tmp_path.glob("out.work/*.log"))) == 2
     assert read_config(out) == read_config(given)
     assert read_tensors(out)["d2t"].equal(read_tensors(given)["d2t"])
