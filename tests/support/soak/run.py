@@ -34,7 +34,7 @@ WAVE_REQUESTS = {"cpu": 160, "cuda": 250}
 EVICTED_TOKENS = 36  # more than the longest prompt leaves of the pool, and worth loading back
 IDLE_POINTS = "idle points with every slot free or cached"
 LARGE_PASSES = f"prefills of over {LARGE_PASS_ROWS} rows"
-RIDERS = "tokens from mixed chunks, at least"
+RIDERS, RIDER_TRIES = "tokens from mixed chunks, at least", 20
 EVENTS = f"""requests, finished, streamed, ended by a stop token, fresh prompts, chunked prompts,
 retractions, aborts, hang-ups, flushes, flushes asked for under load, echoes, zero-token requests,
 grammars, sampled, penalties, top log-probabilities, refusals, turns of plain sessions,
@@ -148,6 +148,10 @@ class _Run:
             )
         if num_requests > SQUEEZE_REQUESTS and not events["retractions"]:
             await self._play_wave(self.traffic.squeeze())  # other traffic can delay a part of one
+        for _ in range(RIDER_TRIES if self.traffic.has_riders else 0):
+            if not events[RIDERS]:  # on a busy host, the long prompt may arrive too late
+                await call(server.assert_idle)
+                await self._noting_faults(self._play_riders())
         for name, series in self.metrics.items():
             events[name] = int(await call(server.metric, *series) - before[name])
         if self.controls.loaded:

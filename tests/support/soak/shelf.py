@@ -9,7 +9,8 @@ VERSIONS = {
     "a": (Adapter(2), Adapter(24)),
     "b": (Adapter(16), Adapter(16, seed=1)),
     "c": (Adapter(8, ("q_proj", "v_proj")), Adapter(5, ("gate_proj", "down_proj"))),
-    "d": (Adapter(17, ("o_proj", "up_proj")), Adapter(1)),
+    # Rank 1 on every module magnifies FP8's rounding, until the reference itself fails in bfloat16.
+    "d": (Adapter(17, ("o_proj", "up_proj")), Adapter(1, ("k_proj", "down_proj"))),
 }
 ROOM = "--enable-lora --max-lora-rank 24 --lora-target-modules all"
 ADAPTED, REPLACED = "answers from adapters", "adapters replaced in mid-flight"
