@@ -9,9 +9,14 @@ from support.checkpoints import write_checkpoint
 from support.launching import resolve
 from support.release import release
 
+# `make adopt` passes no short set with a skipped test.
+pytestmark = (
+    pytest.mark.short
+    if release() == "0.5.18"
+    else pytest.mark.skip(reason="no other release defers this")
+)
 
-@pytest.mark.short
-@pytest.mark.skipif(release() != "0.5.18", reason="no other release defers this")
+
 def test_the_slots_that_replace_them_are_not_freed(tmp_path):
     from sglang.srt.mem_cache.allocator.swa import SWATokenToKVPoolAllocator
 
