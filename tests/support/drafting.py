@@ -68,18 +68,18 @@ def tokens_a_step(server, out, tolerance):
         ids, _, metadata = states.read(file.parent, file.stem)
         start = int(metadata["prompt_tokens"])
         texts[tuple(ids[:start].tolist())] = len(ids) - start
-    completions = []
+    completions, reference = [], Reference(server.model)
     # `draft` cannot judge a step that runs past the saved answer, so end each before that step.
     while texts := {prompt: length for prompt, length in texts.items() if length > 1}:
         samplings = [{"temperature": 0, "max_new_tokens": length} for length in texts.values()]
-        prompts = list(map(list, texts))
-        for each in server.generate_batch(prompts, None, -1, sampling_params=samplings):
+        answers = server.generate_batch(list(map(list, texts)), None, -1, sampling_params=samplings)
+        speculation.assert_greedy(reference, answers, tolerance)
+        for each in answers:
             steps = speculation.accepted([each])
             if 1 + steps.total() + sum(steps.elements()) > len(each.output):
                 texts[tuple(each.prompt)] = len(each.output) - 1
             else:
                 completions.append(each)
                 del texts[tuple(each.prompt)]
-    speculation.assert_greedy(Reference(server.model), completions, tolerance)
     counts = speculation.accepted(completions)
     return 1 + sum(count * steps for count, steps in counts.items()) / counts.total()
