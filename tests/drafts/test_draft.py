@@ -41,7 +41,18 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def trained(model, tmp_path_factory):
     out = tmp_path_factory.mktemp("trained") / "my draft"
-    return out, *drafting.train_on(40_000, model, out, *BRIEFLY)
+    result = drafting.train(model, out, *BRIEFLY)
+    # On a slow machine the server's start takes most of that run.
+    while (done := drafting.record(out))["generated_tokens"] < 4000 or (
+        done["trained_tokens"] < 40_000
+    ):
+        result = drafting.train(model, out, *with_time_to_generate(out))
+    return out, *result
+
+
+def with_time_to_generate(out):
+    """A resumed run starts no server unless it has well over the time that the last start took."""
+    return "--minutes", 0.5 + drafting.record(out)["start_seconds"] / 30, "--device", "cpu"
 
 
 def served(model, draft, out, tmp_path):
@@ -125,8 +136,7 @@ def test_a_finished_run_trains_further_within_its_disk(model, trained, tmp_path)
     out = shutil.copytree(trained[0].parent, tmp_path / "copy") / trained[0].name
     states, before = out.with_name(f"{out.name}.work") / "states", read_tensors(out)
     old = set(states.iterdir())
-    minutes = 0.5 + drafting.record(out)["start_seconds"] / 30  # or it would start no server
-    assert drafting.train(model, out, *BRIEFLY, "--minutes", minutes, "--disk", 0.04)[0] > 1.15
+    assert drafting.train(model, out, *with_time_to_generate(out), "--disk", 0.04)[0] > 1.15
     assert drafting.record(out)["trained_tokens"] > drafting.record(trained[0])["trained_tokens"]
     assert not read_tensors(out)["fc.weight"].equal(before["fc.weight"])
     assert set(states.iterdir()) - old and sum(f.stat().st_size for f in states.iterdir()) < 4.1e7
