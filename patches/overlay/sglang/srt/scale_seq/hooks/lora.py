@@ -32,6 +32,13 @@ HOOKS.add(
     "sglang miscounts an adapter's requests, and an unload then waits for ever.",
 )
 HOOKS.add(
+    "after",
+    f"{TOKENIZER}.init_request_dispatcher",
+    "self",
+    "lora.agreement:compare_replies",
+    "A folder may change between two replicas' reads, and a load may fail on one alone.",
+)
+HOOKS.add(
     "around",
     f"{TOKENIZER}._resolve_lora_path",
     "self, obj",

@@ -4,19 +4,14 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from huggingface_hub import snapshot_download
-from safetensors.torch import load_file
 
 from sglang.srt.scale_seq.lora.settings import CONFIG_FILE, MERGE, Settings
 from sglang.srt.scale_seq.model.layout import FUSED, Layout
-from sglang.srt.scale_seq.rules import hub
-from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint, read_config_file
+from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
-_SAFETENSORS, _PICKLE = "adapter_model.safetensors", "adapter_model.bin"
 _FACTOR = re.compile(r"(?:base_model\.model\.)?(.+\.lora_[AB])(?:\.default)?\.weight")
 _ONLY_FOR_TRAINING = re.compile(r"\.lora_(velora_embed|monteclora_sampler)\b")
 
@@ -33,39 +28,6 @@ class Factors(NamedTuple):
 
 
 Adapter = dict[str, Factors]
-
-
-def read(path: str, layout: Layout, dtype: torch.dtype) -> Adapter:
-    """From a folder that PEFT saved, or from a repository on the Hub."""
-    folder = Path(path).expanduser() if is_local(path) else _download(path)
-    if not (folder / CONFIG_FILE).is_file():
-        raise BadCheckpoint(f"{path} has no {CONFIG_FILE}; name the folder that PEFT saved")
-    settings = Settings(read_config_file(folder / CONFIG_FILE))
-    file = next((f for name in (_SAFETENSORS, _PICKLE) if (f := folder / name).is_file()), None)
-    if file is None:
-        raise BadCheckpoint(f"{path} has no {_SAFETENSORS}; copy it there")
-    try:
-        is_pickle = file.name == _PICKLE
-        tensors = torch.load(file, "cpu", weights_only=True) if is_pickle else load_file(file)
-    except Exception as error:  # a damaged pickle may raise anything
-        raise BadCheckpoint(
-            f"{file} is cut off, damaged or a Git LFS pointer ({type(error).__name__}); "
-            "copy it again"
-        ) from None
-    return assemble(settings, tensors, layout, dtype)
-
-
-def is_local(path: str) -> bool:
-    return path.startswith(("/", ".", "~")) or Path(path).exists()
-
-
-def _download(repository: str) -> Path:
-    try:
-        return Path(snapshot_download(repository, allow_patterns="adapter_*"))
-    except Exception as error:
-        raise BadCheckpoint(
-            f"{repository} is no folder, and the Hub did not give it: {hub.failure(error)}"
-        ) from None
 
 
 def assemble(settings: Settings, tensors: Any, layout: Layout, dtype: torch.dtype) -> Adapter:

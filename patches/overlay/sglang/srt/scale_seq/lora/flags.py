@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import json
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from sglang.srt.scale_seq.compat import lora as compat
 from sglang.srt.scale_seq.errors import Refused
-from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, is_local, read
+from sglang.srt.scale_seq.folders import CHANGED
+from sglang.srt.scale_seq.lora import files
+from sglang.srt.scale_seq.lora.adapter import Adapter, assemble, check_fits
 from sglang.srt.scale_seq.model.layout import Layout, fused_named
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:
     from sglang.srt.configs.model_config import ModelConfig
     from sglang.srt.server_args import ServerArgs
+
+_CHECKED = "_SGLANG_SCALE_SEQ_CHECKED_ADAPTERS"  # the workers inherit it
 
 
 def check_before_start(args: ServerArgs, model_config: ModelConfig) -> None:
@@ -28,16 +34,33 @@ def check_before_start(args: ServerArgs, model_config: ModelConfig) -> None:
         raise Refused(f"--lora-paths names {clash} twice; give each adapter its own NAME=PATH.")
     with _stopping("--lora-paths"):
         check_pinned(sum(pinned for _, _, pinned in given), getattr(args, compat.NUM_SLOTS))
+    checked = {}
     for _, path, _ in given:
-        if is_local(path):
-            read_at_start(path, args, Layout(model_config.hf_config), torch.bfloat16)
+        if files.is_local(path):
+            with loading(path):
+                saved = files.read(path)
+                fitted(saved, args, Layout(model_config.hf_config), torch.bfloat16)
+            checked[path] = saved.folder, saved.checksum if args.dp_size > 1 else None
+    os.environ[_CHECKED] = json.dumps(checked)
 
 
-def read_at_start(path: str, args: Any, layout: Layout, dtype: torch.dtype) -> Adapter:
-    with _stopping(f"cannot load the adapter {path}"):
-        adapter = read(path, layout, dtype)
-        check_fits(adapter, args.max_lora_rank, _targets(args))
+def read_as_checked(path: str) -> files.Saved:
+    """From where a link pointed before the start. Replicas cannot compare what they read."""
+    folder, checksum = json.loads(os.environ.get(_CHECKED, "{}")).get(path, (path, None))
+    saved = files.read(folder)
+    if checksum not in (None, saved.checksum):
+        raise BadCheckpoint(CHANGED)
+    return saved
+
+
+def fitted(saved: files.Saved, args: Any, layout: Layout, dtype: torch.dtype) -> Adapter:
+    adapter = assemble(saved.settings, saved.tensors, layout, dtype)
+    check_fits(adapter, args.max_lora_rank, _targets(args))
     return adapter
+
+
+def loading(path: str) -> AbstractContextManager[None]:
+    return _stopping(f"cannot load the adapter {path}")
 
 
 def room(args: Any, adapters: list[Adapter]) -> tuple[set[str], int]:

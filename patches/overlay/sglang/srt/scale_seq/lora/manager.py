@@ -12,8 +12,9 @@ from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant
 from sglang.srt.runtime_context import get_lora, get_parallel
 from sglang.srt.scale_seq.compat import lora as compat
-from sglang.srt.scale_seq.lora import flags
-from sglang.srt.scale_seq.lora.adapter import Adapter, check_fits, read
+from sglang.srt.scale_seq.folders import CHANGED
+from sglang.srt.scale_seq.lora import files, flags
+from sglang.srt.scale_seq.lora.adapter import Adapter, assemble, check_fits
 from sglang.srt.scale_seq.lora.evicted import MARK, Evicted
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
 from sglang.srt.scale_seq.lora.projections import AdaptedProjections
@@ -40,10 +41,13 @@ class Manager(compat.GraphSupport):
         self._slots: dict[str, int] = {}
         self._evicted = Evicted()
         self.lora_refs: dict[str, LoRARef] = {ref.lora_id: ref for ref in args.lora_paths}
-        self._adapters = {
-            ref.lora_id: flags.read_at_start(ref.lora_path, args, self.layout, self.dtype)
-            for ref in args.lora_paths
-        }
+        self._adapters = {}
+        for ref in args.lora_paths:
+            with flags.loading(ref.lora_path):
+                saved = flags.read_as_checked(ref.lora_path)
+                if len(set(self._from_each_rank(saved.checksum))) > 1:
+                    raise BadCheckpoint(CHANGED)
+                self._adapters[ref.lora_id] = flags.fitted(saved, args, self.layout, self.dtype)
         targets, max_rank = flags.room(args, list(self._adapters.values()))
         self.memory_pool = pool = Pool(
             self.layout, targets, self._num_slots, max_rank, self.dtype, runner.device
@@ -64,27 +68,30 @@ class Manager(compat.GraphSupport):
 
     def load_lora_adapter(self, ref: LoRARef) -> LoRAUpdateOutput:
         if ref.lora_path.startswith(MARK):
-            return self.load(ref, lambda: self._evicted.read(ref.lora_name))
+            return self.load(ref, lambda: (self._evicted.read(ref.lora_name), ""))
         if ref.lora_path == "__tensor__":  # sglang reloads any name that a request asks for
             return self._reply(f"{ref.lora_name} came from tensors; load it from tensors again.")
-        return self.load(ref, lambda: read(ref.lora_path, self.layout, self.dtype))
+        return self.load(ref, lambda: self.assemble(files.read(ref.lora_path)))
 
-    def load(self, ref: LoRARef, build: Callable[[], Adapter]) -> LoRAUpdateOutput:
+    def assemble(self, saved: files.Saved) -> tuple[Adapter, str]:
+        return assemble(saved.settings, saved.tensors, self.layout, self.dtype), saved.checksum
+
+    def load(self, ref: LoRARef, build: Callable[[], tuple[Adapter, str]]) -> LoRAUpdateOutput:
         """On every rank or on none. Whatever goes wrong, the server stays as it was."""
-        adapter, fault = {}, None
+        adapter, checksum, fault = {}, "", None
         try:
             self._check_place(ref)
-            adapter = build()
+            adapter, checksum = build()
             check_fits(adapter, self.memory_pool.max_rank, self.memory_pool.targets)
         except Exception as error:
             fault = str(error) if isinstance(error, BadCheckpoint) else repr(error)
-        faults = self._ranks.all_gather_object(fault) if self._ranks.world_size > 1 else [fault]
-        if fault := next(filter(None, faults), None):
+        faults, checksums = zip(*self._from_each_rank((fault, checksum)), strict=True)
+        if fault := next(filter(None, faults), CHANGED if len(set(checksums)) > 1 else None):
             return self._reply(f"Hidden Decoding: cannot load {ref.lora_name}: {fault}.")
         if not ref.lora_path.startswith(MARK):
             self._evicted.forget(ref.lora_name)
         self.lora_refs[ref.lora_id], self._adapters[ref.lora_id] = ref, adapter
-        return self._reply()
+        return self._reply(checksum=checksum)
 
     def unload_lora_adapter(self, ref: LoRARef) -> LoRAUpdateOutput:
         """It keeps its slot until that is needed, for an aborted request takes one more step."""
@@ -151,11 +158,17 @@ class Manager(compat.GraphSupport):
             raise BadCheckpoint("it is already loaded; unload it first")  # sglang reads these words
         flags.check_pinned(self.num_pinned_loras + bool(ref.pinned), self._num_slots)
 
-    def _reply(self, fault: str = "") -> LoRAUpdateOutput:
+    def _from_each_rank(self, value: Any) -> list[Any]:
+        return self._ranks.all_gather_object(value) if self._ranks.world_size > 1 else [value]
+
+    def _reply(self, fault: str = "", checksum: str = "") -> LoRAUpdateOutput:
+        """`agreement.py` takes the checksum out."""
         loaded = {
             ref.lora_name: ref.lora_path.removeprefix(MARK) for ref in self.lora_refs.values()
         }
-        return LoRAUpdateOutput(success=not fault, error_message=fault, loaded_adapters=loaded)
+        return LoRAUpdateOutput(
+            success=not fault, error_message=fault or checksum, loaded_adapters=loaded
+        )
 
 
 def create(proceed: Callable[[], None], runner: ModelRunner) -> None:

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from sglang.srt.scale_seq.compat import lora as compat
-from sglang.srt.scale_seq.lora.adapter import Adapter, assemble
+from sglang.srt.scale_seq.lora.adapter import Adapter
+from sglang.srt.scale_seq.lora.files import Saved
 from sglang.srt.scale_seq.lora.settings import Settings
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.weight_sync.tensor_bucket import FlattenedTensorBucket
@@ -26,7 +27,7 @@ def load(
 ) -> LoRAUpdateOutput:
     manager = worker.model_runner.lora_manager
 
-    def build() -> Adapter:
+    def build() -> tuple[Adapter, str]:
         tensors = getattr(worker, compat.UNPICKLE)(request.serialized_named_tensors).open()
         if request.load_format == "flattened_bucket":
             flat, metadata = tensors["flattened_tensor"], tensors["metadata"]
@@ -35,7 +36,7 @@ def load(
         tensors = dict(tensors)
         if request.expected_checksums is not None:
             _check_sums(tensors, request.expected_checksums)
-        return assemble(Settings(request.config_dict), tensors, manager.layout, manager.dtype)
+        return manager.assemble(Saved(Settings(request.config_dict), tensors))
 
     return manager.load(request.to_ref(), build)
 

@@ -11,6 +11,7 @@ import torch
 from safetensors import safe_open
 
 from sglang.srt.scale_seq.config import is_scale_seq, stopping_the_start
+from sglang.srt.scale_seq.folders import resolved
 from sglang.srt.scale_seq.rules import checkpoint
 
 if TYPE_CHECKING:
@@ -38,13 +39,14 @@ def choose_files(model_config: ModelConfig, folder: str, found: list[str]) -> li
         if config.model_type == "qwen3":
             _refuse_extra_tables(found)
         return found
+    folder = resolved(folder)
     if (file := Path(folder, config.file_name)).is_file():  # an update may bring tensors alone
         stored = checkpoint.read_config_file(file)
         new = checkpoint.with_overrides(stored, model_config.model_override_args)
         checkpoint.check_same_settings(config.to_dict(), new)
     chosen = checkpoint.check_weights(Path(folder), config, TORCH)
-    places = {Path(file): place for place, file in enumerate(found)}  # ranks may take turns
-    return [str(file) for file in sorted(chosen, key=lambda file: places.get(file, len(found)))]
+    places = {Path(file).name: place for place, file in enumerate(found)}  # ranks may take turns
+    return [str(file) for file in sorted(chosen, key=lambda f: places.get(f.name, len(found)))]
 
 
 def pass_stale_index(proceed: Callable[[], list[str]], found: list[str]) -> list[str]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.managers import io_struct
 from sglang.srt.scale_seq.errors import HELD_REQUESTS
+from sglang.srt.scale_seq.folders import resolved
 from sglang.srt.scale_seq.state import SchedulerState, TokenizerState, state_of
 from sglang.srt.scale_seq.weights.pausing import has_paused_kv
 from sglang.srt.scale_seq.weights.updater import refusing
@@ -75,6 +76,15 @@ def _release(proceed: Callable[..., None], scheduler: Scheduler, held: deque[Any
             proceed(recv_reqs=[held.popleft()])
 
 
-async def one_at_a_time(proceed: Callable[[], Awaitable[Any]], manager: TokenizerManager) -> Any:
+async def one_at_a_time(
+    proceed: Callable[[], Awaitable[Any]], manager: TokenizerManager, message: Any
+) -> Any:
+    """A link is followed here, once for all of a node's ranks. Another node has its own."""
     async with state_of(manager, TokenizerState).disk_update:
-        return await proceed()
+        given = message.model_path
+        if manager.server_args.nnodes == 1:
+            message.model_path = resolved(given)
+        reply = await proceed()
+        if reply[0]:
+            manager._update_model_path_info(given, message.load_format)
+        return reply

@@ -21,6 +21,7 @@ from torch import nn
 from sglang.srt.distributed.parallel_state import get_pp_group, get_tp_group
 from sglang.srt.model_executor.model_runner_components.weight_updater import WeightUpdater
 from sglang.srt.scale_seq.compat.scheduler import replica_of
+from sglang.srt.scale_seq.folders import Watch, resolved
 from sglang.srt.scale_seq.model import weights
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.weights.state import WeightState
@@ -130,11 +131,14 @@ class CheckedUpdater(WeightUpdater):
         self, model_path: str, load_format: str, recapture_cuda_graph: bool = False
     ) -> Outcome:
         """Weights change in place, so the graphs see them without being captured again."""
+        folder = resolved(model_path)
+        watch = Watch(folder, "*.safetensors")
 
         def open_files(updater: WeightUpdater) -> Outcome:
             weights.check_updatable(self.get_model())
             _check_format(load_format, ("auto", "safetensors"))
-            outcome: Outcome = updater.update_weights_from_disk(model_path, load_format)
+            outcome: Outcome = updater.update_weights_from_disk(folder, load_format)
+            watch.check()
             return outcome
 
         old_path = self.model_config.model_path
@@ -148,8 +152,9 @@ class CheckedUpdater(WeightUpdater):
             "update_model_fields": lambda _, **fields: self.update_model_fields(model, **fields),
         }
         updater = WeightUpdater(**fields_of(self) | stand_in)
-        load = functools.partial(updater.update_weights_from_disk, model_path, load_format)
-        return self._commit(load, self.state.names, _Loader(model))
+        return self._commit(
+            functools.partial(open_files, updater), self.state.names, _Loader(model)
+        )
 
     def update_weights_from_tensor(
         self, named_tensors: Sealed, load_format: str | None = None
