@@ -22,7 +22,7 @@ from sglang.srt.scale_seq.rules.cards import Card
 
 CARD = Card((int(sys.argv[1]), int(sys.argv[2])))
 STREAMS, HEADS, KV_HEADS, HIDDEN, MLP, PAGE = 8, 32, 8, 4096, 12288, 16
-FP8 = torch.float8_e4m3fn
+FP8, NUM_SMS = torch.float8_e4m3fn, 108
 KV_DTYPES = [torch.bfloat16, torch.float8_e5m2, *([FP8] if CARD.runs_e4m3("triton") else [])]
 shared_bytes, racing = {}, set()
 
@@ -70,7 +70,7 @@ def on_the_card():
         mock.patch.multiple(
             torch.cuda,
             get_device_capability=lambda *_: CARD.capability,
-            get_device_properties=lambda _: SimpleNamespace(multi_processor_count=108),
+            get_device_properties=lambda _: SimpleNamespace(multi_processor_count=NUM_SMS),
         ),
     ):
         yield
@@ -81,7 +81,7 @@ def backend_of(kind, head_dim, kv_dtype):
     from sglang.srt.scale_seq.attention.cascade import CascadeBackend
 
     def set_sizes(self, _):
-        vars(self).update(device=None, deterministic=False, num_sms=108, head_dim=head_dim)
+        vars(self).update(device=None, deterministic=False, num_sms=NUM_SMS, head_dim=head_dim)
         vars(self).update(num_heads=HEADS, num_kv_heads=KV_HEADS, page_rows=PAGE * STREAMS)
         vars(self).update(dtype=torch.bfloat16, kv_cache_dtype=kv_dtype, query_dtype=torch.bfloat16)
         vars(self).update(num_streams=STREAMS, step_rows=STREAMS, page_size=PAGE)
@@ -128,6 +128,8 @@ def beside_fa3():
     for num_requests in (1, 16):
         attend(backend.plan, 128, KV_DTYPES[0], num_requests, STREAMS)
     attend(backend.plan_last_layer, 128, KV_DTYPES[0], 1, 4096)
+    backend.step_rows = 2
+    attend(backend.plan, 128, KV_DTYPES[0], 1, 2)
     attend(rounded.plan_last_layer, 128, FP8, 1, 4096, q_dtype=FP8)
 
 
@@ -199,18 +201,29 @@ def gemms():
     norm_rows(empty(8, HIDDEN), empty(HIDDEN), 1e-6)
     rows_to_fp8(empty(8, MLP))
 
-    def matrix(num_rows, is_fp8):
+    def matrix(num_rows, features, is_fp8):
         if is_fp8:
-            return Matrix(empty(num_rows, HIDDEN, dtype=FP8), empty(num_rows, dtype=torch.float32))
-        return Matrix(empty(num_rows, HIDDEN))
+            return Matrix(
+                empty(num_rows, features, dtype=FP8), empty(num_rows, dtype=torch.float32)
+            )
+        return Matrix(empty(num_rows, features))
 
-    for is_fp8, table in enumerate((gemm._PLAIN, gemm._FP8)):
-        for epilogue, choices in table.items():
-            for most, multiply in choices.items():
-                if multiply is not gemm._cublas:
-                    num_rows, width = min(most, 4096), HIDDEN * (1 + (epilogue == "gated"))
-                    operands = matrix(num_rows, is_fp8), matrix(width, is_fp8)
-                    multiply(*operands, empty(num_rows, HIDDEN), epilogue)
+    seen, rows = set(), (8, 16, 32, 64, 128, 256, 512, 1024, 4096)
+    kinds = itertools.product(("stored", "gated", "added"), (False, True), (HIDDEN // 2, HIDDEN))
+    for (epilogue, is_fp8, features), width in itertools.product(kinds, (1024, HIDDEN, 2 * MLP)):
+        for num_rows in rows:
+            chosen = gemm.choose(num_rows, width, features, epilogue, is_fp8, NUM_SMS)
+            key = (
+                epilogue,
+                is_fp8,
+                (num_rows, features, width > HIDDEN) if num_rows <= 16 else repr(chosen),
+            )
+            if chosen is not gemm._cublas and key not in seen:
+                seen.add(key)
+                operands = matrix(num_rows, features, is_fp8), matrix(width, features, is_fp8)
+                gemm.multiply(
+                    *operands, empty(num_rows, width // (1 + (epilogue == "gated"))), epilogue
+                )
 
 
 def four_bit_weights():
@@ -221,7 +234,7 @@ def four_bit_weights():
         words = empty(HIDDEN // 128, 256, 32, dtype=torch.int16)
         return Matrix(words, empty(HIDDEN // group_size, 256, 2))
 
-    sizes = [most for most, each in gemm._FOUR_BITS.items() if each is not gemm._dequantised]
+    sizes = list(gemm._FOUR_BIT_TILES)
     cases = [*((most, 128, "added") for most in sizes), (sizes[-1], 32, "gated")]
     for num_rows, group_size, epilogue in cases:
         out = empty(num_rows, 128 if epilogue == "gated" else 256)

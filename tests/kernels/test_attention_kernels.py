@@ -118,8 +118,11 @@ def test_only_the_last_stream_attends(device, dtype, assert_close, stride):
     [([3], 4), ([700], 20), ([3, 129, 1, 64, 33, 400], 5), ([96, 90, 70], 1), ([40, 9, 300], 7)],
     ids=str,
 )
-@pytest.mark.parametrize(("page_rows", "stages"), [(32, 5), (64, 7)])
-def test_step_attention(device, dtype, assert_close, kv_rows, num_programs, page_rows, stages):
+@pytest.mark.parametrize(
+    ("page_rows", "tile"),
+    [(32, StreamK(32, 0, 5)), (64, StreamK(32, 0, 7)), (128, StreamK(128, 0, 5, queries=16))],
+)
+def test_step_attention(device, dtype, assert_close, kv_rows, num_programs, page_rows, tile):
     """Every row of the pool that no sequence holds is NaN. A row before the first key gets 0."""
     free = random.Random(0).sample(range(40), 40)
     pages = [[free.pop() for _ in range(-(-rows // page_rows))] for rows in kv_rows]
@@ -133,7 +136,9 @@ def test_step_attention(device, dtype, assert_close, kv_rows, num_programs, page
     exact_lse = plan(batch)(q, [pool.nan_to_num() for pool in cache], out.clone())
 
     tables = {"page_table": batch.page_table, "kv_rows": batch.kv_rows}
-    lse = decode_attention(q, cache, out, **tables, stream_k=StreamK(32, num_programs, stages))
+    lse = decode_attention(
+        q, cache, out, **tables, stream_k=tile._replace(num_programs=num_programs)
+    )
 
     assert_close(out[sees_keys], plain_attention(q, cache, batch)[sees_keys])
     assert_close(lse[:, sees_keys], exact_lse[:, sees_keys])

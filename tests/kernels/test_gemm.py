@@ -1,10 +1,21 @@
+import itertools
+
 import pytest
 import torch
 from torch.nn.functional import silu
 
-from sglang.srt.scale_seq.kernels.gemm import multiply
+from sglang.srt.scale_seq.kernels.gemm import choose, multiply
 from sglang.srt.scale_seq.kernels.gemm_w4a16 import pack
 from sglang.srt.scale_seq.kernels.operands import Matrix
+
+# Rows, features, and half of the weight's rows.
+ON_HOPPER = [
+    *((rows, 1104, 1160) for rows in (3, 16, 17, 32, 33, 64, 65, 257, 384, 513, 897, 2307, 2433)),
+    (7, 4112, 1160),
+    (65, 1104, 520),
+    (40, 1104, 8520),
+    (65, 1104, 8520),
+]
 
 
 def random_matrix(rows, size, spread, device, dtype):
@@ -55,11 +66,23 @@ def test_few_rows(check, dtype, rows, in_size, out_size):
 @pytest.mark.gpu
 @pytest.mark.parametrize("device", ["cuda"], indirect=True)
 @pytest.mark.parametrize("operand_dtype", [torch.bfloat16, torch.float8_e4m3fn], ids=str)
-@pytest.mark.parametrize("rows", [3, 16, 17, 32, 33, 64, 65, 129, 257, 384, 513, 2307])
-def test_every_tiling(check, rows, operand_dtype):
+@pytest.mark.parametrize(("rows", "in_size", "out_size"), ON_HOPPER)
+def test_every_tiling(check, rows, in_size, out_size, operand_dtype):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("the kernels are for Hopper")
-    check(rows, 1104, 1160, operand_dtype)
+    check(rows, in_size, out_size, operand_dtype)
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+@pytest.mark.parametrize("epilogue", ["stored", "gated", "added"])
+def test_those_shapes_reach_every_tiling_that_a_model_gets(epilogue, is_fp8):
+    def tilings(shapes):
+        chosen = (choose(*shape, epilogue, is_fp8, 132) for shape in shapes if shape[0] > 16)
+        return {(each.func, each.keywords["tile"]) for each in chosen if hasattr(each, "func")}
+
+    sizes = itertools.product(range(24, 4097, 8), range(1024, 25000, 1024), (1024, 4096))
+    tested = [(rows, 2 * out_size, in_size) for rows, in_size, out_size in ON_HOPPER]
+    assert tilings(sizes) == tilings(tested)
 
 
 @pytest.mark.parametrize(

@@ -94,7 +94,7 @@ def test_decoding_beside_a_long_prompt(served):
 
 
 @serving(SETUPS[1], CASCADING[2])
-def test_streams_decode_between_short_chunks(served):
+def test_streams_decode_between_chunks(served):
     interleave.check_interleaving(*served, BFLOAT16)
 
 

@@ -101,16 +101,16 @@ def test_a_steps_tokens_go_out_before_the_next_chunk(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("context", "tokens"), [(0, 640), (2048, 384), (4096, 256), (20480, 80), (131072, 16)]
+    ("shape", "tokens"),
+    [
+        ("8b", [640, 384, 256, 80, 16]),
+        ("1.7b", [1024, 1024, 768, 192, 32]),
+        ("tiny", [1024] * 5),
+    ],
 )
-def test_a_turn_of_the_8b_shape_shrinks_with_the_context(context, tokens):
+def test_a_chunk_shrinks_with_the_context_and_the_size_of_the_model(shape, tokens):
     config = SimpleNamespace(
-        architectures=["Qwen3ScaleSeqForCausalLM"],
-        scale_seq_times=7,
-        hidden_size=shapes.QWEN3_8B.hidden_size,
-        intermediate_size=shapes.QWEN3_8B.mlp_size,
-        num_attention_heads=shapes.QWEN3_8B.query_heads,
-        num_key_value_heads=8,
-        head_dim=shapes.HEAD_SIZE,
+        architectures=["Qwen3ScaleSeqForCausalLM"], scale_seq_times=7, **shapes.SHAPES[shape].fields
     )
-    assert chunk_tokens(config, chunk=1024, page=16, context=context) == tokens
+    contexts = (0, 2048, 4096, 20480, 131072)
+    assert [chunk_tokens(config, 1024, 16, each, on_gpu=True) for each in contexts] == tokens

@@ -70,7 +70,7 @@ def test_input_embeds(served):
 
 
 @serving(EACH_DRAFT[0])
-def test_streams_decode_between_short_chunks(served):
+def test_streams_decode_between_chunks(served):
     interleave.check_interleaving(*served, BFLOAT16)
 
 

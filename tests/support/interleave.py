@@ -31,11 +31,14 @@ def run_together(server, reference, tolerance, lengths, new_tokens, stream=True)
 
 
 def check_interleaving(server, reference, tolerance):
-    """The first pass has no stream to wait for. Each later one is short, and a step follows it."""
+    """The first pass has no stream to wait for. A step follows each later one.
+
+    On the CPU those are short. A GPU gets through a whole chunk of so small a model in time.
+    """
     chunk = server.info["chunked_prefill_size"]
     passes = run_together(server, reference, tolerance, (16, 16, 4 * chunk), (60, 60, 2))
     *chunks, _ = [tokens for tokens in passes[1:] if tokens]
     assert passes[0] == chunk
     assert passes[1 : 2 * len(chunks) + 1] == [each for tokens in chunks for each in (tokens, 0)]
     assert chunks == sorted(chunks, reverse=True)
-    assert chunks[0] < 0.72 * chunk
+    assert chunks[0] < 0.72 * chunk if server.info["device"] == "cpu" else chunks[0] == chunk

@@ -75,7 +75,7 @@ def score(source: Source, transcript: Transcript, precision: Precision, context:
         rounded = precision.round(precision.round(rounded) @ precision.round(head).T)
         return Scores((exact @ head.T)[places], rounded[places])
     head = weights.read(checkpoint.FIRST_TABLE if config.tie_word_embeddings else checkpoint.HEAD)
-    return _through_head(exact, rounded, head, wanted, precision)
+    return _through_head(exact.to(device), rounded.to(device), head, wanted.to(device), precision)
 
 
 def _body_config(source: Source) -> Qwen3ScaleSeqConfig:
@@ -107,9 +107,9 @@ def _through_head(
 ) -> Scores:
     """The vocabulary goes through in chunks. The first dimension below is exact, then rounded."""
     (indices, token_ids), rounded = wanted.unbind(1), precision.round(rounded)
-    picked, sums, excesses, peaks, tops = torch.empty(2, len(wanted)), [], [], [], []
+    picked, sums, excesses, peaks, tops = exact.new_empty(2, len(wanted)), [], [], [], []
     for first in range(0, len(head), _HEAD_CHUNK_TOKENS):
-        weights = head[first : first + _HEAD_CHUNK_TOKENS].float()
+        weights = head[first : first + _HEAD_CHUNK_TOKENS].to(exact.device).float()
         logits = torch.stack(
             [exact @ weights.T, precision.round(rounded @ precision.round(weights).T)]
         )
@@ -124,5 +124,5 @@ def _through_head(
     top = torch.stack(tops).gather(0, torch.stack(peaks).argmax(0, keepdim=True))[0]
     cost = Cost(divergences.mean().item(), (top[0] == top[1]).float().mean().item())
     is_quantised = precision.quantization or precision.kv_cache_dtype
-    exact, rounded = picked - whole[:, indices]
+    exact, rounded = (picked - whole[:, indices]).cpu()
     return Scores(exact, rounded, cost if is_quantised else None)

@@ -33,5 +33,6 @@ class Weights:
         return scheme.dequantise(stored, self._shapes[name][1])
 
     def _stored(self, name: str) -> torch.Tensor:
-        with safe_open(self._source.tensors[name].file, framework="pt", backend="pread") as reader:
+        """It is mapped, so only the rows of a table that are used are read."""
+        with safe_open(self._source.tensors[name].file, framework="pt") as reader:
             return reader.get_tensor(name)

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 _LONG_PASS_ROWS = 2048  # also the largest prefill graph, whose capture compiles the kernel
 _STEP_KEYS = 64
 _FEW_REQUESTS = 4
+_FEW_QUERIES = 16
 
 
 class Fa3Backend(CascadeBackend):
@@ -63,6 +64,10 @@ class Fa3Backend(CascadeBackend):
         if not fits:
             return None
         sms = max(self.num_sms // self.num_kv_heads, 1)  # for each KV head
+        is_narrow = self.step_rows * self.num_heads <= _FEW_QUERIES * self.num_kv_heads
+        is_few = len(batch.kv_rows) <= 2 * _FEW_REQUESTS
+        if is_narrow and is_few and self.page_rows % (2 * _STEP_KEYS) == 0:
+            return StreamK(2 * _STEP_KEYS, sms, num_stages=5, queries=_FEW_QUERIES)
         if len(batch.kv_rows) <= _FEW_REQUESTS:
             return StreamK(_STEP_KEYS, sms, num_stages=7)
         # Shared pages come from L2, faster than one program an SM can use them.

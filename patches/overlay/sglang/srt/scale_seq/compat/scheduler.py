@@ -30,6 +30,13 @@ def table_row(req: Any) -> int:
     return int((req if within("<0.5.19") else req.kv).req_pool_idx)
 
 
+def count_decoded(req: Any) -> None:
+    """One more slot. Before 0.5.19 sglang commits it later."""
+    req.kv.kv_allocated_len += 1
+    if within(">=0.5.19"):
+        req.kv.kv_committed_len += 1
+
+
 def aborted() -> Any:
     """The finish reason of a request that its client gave up."""
     module = "schedule_batch" if within("<1.0.1") else "req_types"

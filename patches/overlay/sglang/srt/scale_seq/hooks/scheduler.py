@@ -77,6 +77,13 @@ HOOKS.add(
 )
 HOOKS.add(
     "around",
+    "sglang.srt.mem_cache.allocation:alloc_for_decode",
+    {"<1.0.1": "batch, token_per_req"},
+    "scheduler.next_slots:allocate",
+    "With pages it takes a seventh of the host's step, which is what a small model waits for.",
+)
+HOOKS.add(
+    "around",
     f"{SCHEDULER}.get_new_batch_prefill",
     "self, running_batch",
     "scheduler.interleave.order:decode_first",

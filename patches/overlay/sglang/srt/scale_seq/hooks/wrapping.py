@@ -16,15 +16,18 @@ def wrap(target: Function, kind: str, ours: Function) -> Function:
     signature = inspect.signature(target)
     num_wanted = len(inspect.signature(ours).parameters) - (kind == "around")
 
+    first = list(signature.parameters.values())[:num_wanted]
+
     def wanted(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
         if len(args) >= num_wanted:
             return args[:num_wanted]
-        bound = signature.bind(*args, **kwargs)
-        bound.apply_defaults()
-        return tuple(bound.arguments.values())[:num_wanted]
+        return (*args, *[kwargs.get(each.name, each.default) for each in first[len(args) :]])
 
     def begin(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if _serves_another_model(args, kwargs):
+        if kind == "after" or _serves_another_model(args, kwargs):
+            return target(*args, **kwargs)
+        if kind == "before":
+            ours(*wanted(args, kwargs))
             return target(*args, **kwargs)
 
         def proceed(**changes: Any) -> Any:
@@ -34,11 +37,7 @@ def wrap(target: Function, kind: str, ours: Function) -> Function:
             bound.arguments.update(changes)
             return target(*bound.args, **bound.kwargs)
 
-        if kind == "around":
-            return ours(proceed, *wanted(args, kwargs))
-        if kind == "before":
-            ours(*wanted(args, kwargs))
-        return proceed()
+        return ours(proceed, *wanted(args, kwargs))
 
     def end(args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if kind == "after" and not _serves_another_model(args, kwargs):

@@ -25,6 +25,7 @@ class StreamK(NamedTuple):
     keys: int  # in a tile; a page holds whole tiles
     num_programs: int  # programs a KV head
     num_stages: int  # two for each tile that is fetched ahead: its page number, then its keys
+    queries: int = MAX_QUERIES  # in a tile, which has all of a sequence's
 
 
 @triton.jit
@@ -186,7 +187,7 @@ def decode_attention(
         SCALE=head_dim**-0.5 / math.log(2),
         GROUP=num_heads // num_kv_heads,
         PAGE_ROWS=page_rows,
-        QUERIES=MAX_QUERIES,
+        QUERIES=stream_k.queries,
         num_stages=stream_k.num_stages,
         **sizes,
     )

@@ -1,10 +1,12 @@
-"""The fastest GEMM on Hopper for each number of rows, as timed on the 8B shape.
+"""Picks a GEMM from the shape of the product and the card's number of SMs.
 
-Every row of an operand and of the result must be a whole number of 16 bytes.
+All but those on 4-bit weights are for Hopper. Every row of an operand and of the result must be a
+whole number of 16 bytes.
 """
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from functools import partial
@@ -17,12 +19,71 @@ from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix
 
 _Gemm = Callable[[Matrix, Matrix, torch.Tensor, Epilogue], None]
 
+# From the narrowest on. The first whose tiles all run at once leaves the fewest SMs idle.
+_TILES = (
+    Tiling(64, 32, 256, num_stages=8),
+    Tiling(64, 64, 256, num_stages=6),
+    Tiling(128, 64, 128, num_stages=6),
+    Tiling(128, 128, 128, num_stages=5, num_warps=8),
+)
+_MAX_FEATURES_AGAINST_CUBLAS = 2048  # with more, its clusters save more than our early start
+_LARGE_TILE_COST = 5 / 3  # of a tile with twice the area of 128 x 128
+# By the most rows that each serves.
+_FOUR_BIT_TILES = {
+    8: gemm_w4a16.Tiling(8, 128),
+    16: gemm_w4a16.Tiling(16, 128),
+    32: gemm_w4a16.Tiling(32, 64),
+    512: gemm_w4a16.Tiling(64, 128),
+}
 
-def _cublas(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
-    if epilogue == "added":
-        out.addmm_(inputs.values, weight.values.t())
+
+def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
+    """Write `inputs @ weight.T` to `out`, in the way that `epilogue` says."""
+    if weight.scales is not None and not weight.is_fp8:
+        gemm = _for_four_bits(len(out))
+    elif len(out) <= gemm_small_m.MAX_ROWS:
+        gemm = gemm_small_m.multiply
     else:
-        torch.mm(inputs.values, weight.values.t(), out=out)
+        num_sms = torch.cuda.get_device_properties(out.device).multi_processor_count
+        gemm = choose(len(out), *weight.values.shape, epilogue, weight.is_fp8, num_sms)
+    gemm(inputs, weight, out, epilogue)
+    return out
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(
+    rows: int, weight_rows: int, features: int, epilogue: Epilogue, is_fp8: bool, num_sms: int
+) -> _Gemm:
+    def waves(tile: Tiling) -> int:
+        num_tiles = math.ceil(rows / tile.rows) * math.ceil(weight_rows / tile.weight_rows)
+        return math.ceil(num_tiles / num_sms)
+
+    is_gated = epilogue == "gated"
+    if rows <= 32:
+        return _tiled(Tiling(32, 64, 256, num_stages=3 if is_gated else 6, weight_first=True))
+    if rows <= 64:
+        if not is_gated and waves(_TILES[0]) == 1:
+            return _tiled(_TILES[0])
+        return _tiled(_TILES[1]._replace(weight_first=not is_gated))
+    has_cublas = not (is_fp8 or is_gated)
+    if has_cublas and features > _MAX_FEATURES_AGAINST_CUBLAS:
+        return _cublas
+    if tile := next((tile for tile in _TILES[is_gated:] if waves(tile) == 1), None):
+        return _tiled(tile)
+    if has_cublas:
+        return _cublas
+    if is_gated and rows <= 128:
+        return _persistent(Tiling(128, 64, 128, num_stages=8, num_warps=8))
+    square = Tiling(128, 128, 128, num_stages=6 if is_gated else 5, num_warps=8)
+    large = Tiling(128, 256, 128, num_stages=3, num_warps=8)
+    if is_gated and is_fp8:
+        large = Tiling(256, 128, 128, num_stages=4, num_warps=8)
+    return _persistent(square if waves(square) < _LARGE_TILE_COST * waves(large) else large)
+
+
+def _for_four_bits(rows: int) -> _Gemm:
+    tile = next((tile for most, tile in _FOUR_BIT_TILES.items() if rows <= most), None)
+    return partial(gemm_w4a16.multiply, tile=tile) if tile else _dequantised
 
 
 def _tiled(tile: Tiling) -> _Gemm:
@@ -33,77 +94,13 @@ def _persistent(tile: Tiling) -> _Gemm:
     return partial(gemm_persistent.multiply, tile=tile)
 
 
-# By the most rows that each serves. With few rows, wide tiles would leave SMs idle.
-_Choices = dict[Epilogue, dict[float, _Gemm]]
-_EITHER: _Choices = {
-    "stored": {
-        gemm_small_m.MAX_ROWS: gemm_small_m.multiply,
-        32: _tiled(Tiling(32, 64, 256, num_stages=6, weight_first=True)),
-        64: _tiled(Tiling(64, 64, 256, num_stages=6, weight_first=True)),
-    },
-    "gated": {
-        gemm_small_m.MAX_ROWS: gemm_small_m.multiply,
-        32: _tiled(Tiling(32, 64, 256, num_stages=3, weight_first=True)),
-        64: _tiled(Tiling(64, 64, 256, num_stages=6)),
-        128: _persistent(Tiling(128, 64, 128, num_stages=8, num_warps=8)),
-        383: _persistent(Tiling(128, 128, 128, num_stages=6, num_warps=8)),
-    },
-    "added": {
-        gemm_small_m.MAX_ROWS: gemm_small_m.multiply,
-        32: _tiled(Tiling(32, 64, 256, num_stages=6, weight_first=True)),
-        64: _tiled(Tiling(64, 32, 256, num_stages=8)),
-    },
-}
-_LARGEST = _persistent(Tiling(128, 256, 128, num_stages=3, num_warps=8))
-_PLAIN: _Choices = {
-    "stored": _EITHER["stored"] | {math.inf: _cublas},
-    "gated": _EITHER["gated"] | {math.inf: _LARGEST},
-    "added": _EITHER["added"] | {math.inf: _cublas},
-}
-_FP8: _Choices = {
-    "stored": {
-        **_EITHER["stored"],
-        128: _tiled(Tiling(128, 64, 128, num_stages=6)),
-        256: _tiled(Tiling(128, 128, 128, num_stages=5, num_warps=8)),
-        1024: _persistent(Tiling(128, 128, 128, num_stages=5, num_warps=8)),
-        math.inf: _LARGEST,
-    },
-    "gated": {
-        **_EITHER["gated"],
-        math.inf: _persistent(Tiling(256, 128, 128, num_stages=4, num_warps=8)),
-    },
-    "added": {
-        **_EITHER["added"],
-        128: _tiled(Tiling(64, 64, 256, num_stages=6)),
-        256: _tiled(Tiling(128, 64, 128, num_stages=6)),
-        512: _persistent(Tiling(128, 128, 128, num_stages=5, num_warps=8)),
-        math.inf: _LARGEST,
-    },
-}
+def _cublas(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
+    if epilogue == "added":
+        out.addmm_(inputs.values, weight.values.t())
+    else:
+        torch.mm(inputs.values, weight.values.t(), out=out)
 
 
 def _dequantised(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
     """With so many rows, a pass over the weight costs less than dequantising it for each tile."""
     multiply(inputs, gemm_w4a16.dequantise(weight, out.dtype), out, epilogue)
-
-
-def _packed(rows: int, weight_rows: int) -> _Gemm:
-    return partial(gemm_w4a16.multiply, tile=gemm_w4a16.Tiling(rows, weight_rows))
-
-
-_FOUR_BITS = {
-    8: _packed(8, 128),
-    16: _packed(16, 128),
-    32: _packed(32, 64),
-    512: _packed(64, 128),
-    math.inf: _dequantised,
-}
-_W4A16: _Choices = {"stored": _FOUR_BITS, "gated": _FOUR_BITS, "added": _FOUR_BITS}
-
-
-def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
-    """Write `inputs @ weight.T` to `out`, in the way that `epilogue` says."""
-    choices = (_PLAIN if weight.scales is None else _FP8 if weight.is_fp8 else _W4A16)[epilogue]
-    gemm = next(gemm for most, gemm in choices.items() if len(out) <= most)
-    gemm(inputs, weight, out, epilogue)
-    return out

@@ -17,6 +17,7 @@ from sglang.srt.scale_seq.kernels.pdl import pdl_options, prefetch_rows
 MAX_ROWS = 16
 _BLOCK_OUT = 16
 _FEW_PROGRAMS = 200  # with fewer, each must keep more bytes in flight
+_MANY_FEATURES = 4096  # with fewer, long steps in FP8 would be too few to overlap
 _LINES_AHEAD = 8  # cache lines of each weight row; both fewer and more are slower
 
 
@@ -95,7 +96,9 @@ def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilog
     """For at most MAX_ROWS rows."""
     num_rows, in_size = inputs.values.shape
     num_programs = triton.cdiv(out.shape[1], _BLOCK_OUT)
-    if weight.scales is not None:
+    if weight.scales is not None and epilogue != "added" and in_size < _MANY_FEATURES:
+        num_slices, slice_size, num_stages = 2, 256, 4
+    elif weight.scales is not None:
         num_slices, slice_size, num_stages = (2, 512, 3) if epilogue == "stored" else (4, 256, 3)
     elif epilogue == "added" and num_programs < _FEW_PROGRAMS:
         num_slices, slice_size, num_stages = 4, 128, 4
