@@ -58,6 +58,13 @@ HOOKS.add(
     "A finished request's last step would write into the loaded page.",
 )
 HOOKS.add(
+    "after",
+    f"{SCHEDULER}.on_idle",
+    "self",
+    "storage.threads:let_them_run",
+    "A scheduler that polls for the pages starves the threads that read and write them.",
+)
+HOOKS.add(
     "around",
     f"{EXECUTOR}.pool_configurator:create_memory_pool_configurator",
     "kvc",
