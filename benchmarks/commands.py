@@ -2,6 +2,7 @@
 
 import asyncio
 import importlib.util
+import itertools
 import shutil
 import subprocess
 import sys
@@ -15,10 +16,14 @@ from benchmarks.client import Client
 from benchmarks.errors import StepFailed, UsageError
 from benchmarks.runner import Plan, run_plan
 from benchmarks.workloads import ServerTraits, Workload
+from scale_seq.stack.series import DEFAULT_PATCHES, Stack
 
 _TIMES = (1, 10)
 _URL = "URL"
 _VERIFIED_TOKENS = 192
+_MESSAGE = (
+    "{name}: a line\n\nWhy: to be timed.\n\nDrop when: it is.\n\nPatch-File: fixes/{name}.patch"
+)
 
 
 @dataclass(frozen=True)
@@ -48,6 +53,8 @@ class Command(Workload):
 
 def _list_commands(model: Path, streams: int, times: int, folder: Path) -> list[Workload]:
     expanded, tree = folder / "expanded", _copy_sglang(folder / "sglang", times)
+    fork, in_fork = folder / "fork", ("--patches", folder / "patches")
+    release = _make_fork(fork, folder / "patches", times)
     commands = {
         "expand": (model, expanded, "--streams", min(streams * times, 64 // streams * streams)),
         "doctor": (expanded, "--gpu-memory", 79.6),
@@ -55,6 +62,9 @@ def _list_commands(model: Path, streams: int, times: int, folder: Path) -> list[
         "revert": (tree,),
         "apply": (tree,),
         "status": (tree,),
+        "export": (fork, *in_fork),
+        "checkout": (folder / "checkout", *in_fork),
+        "rebase": ("--onto", release, "--dir", folder / "rebased", *in_fork),
     }
     return [Command(f"{name}-{times}x", None, (name, *rest)) for name, rest in commands.items()]
 
@@ -68,6 +78,32 @@ def _copy_sglang(copy: Path, times: int) -> Path:
     for index in range(1, times):
         shutil.copytree(package, copy / f"more_{index}", ignore=ignore)
     return copy
+
+
+def _make_fork(checkout: Path, patches: Path, times: int) -> str:
+    """A checkout with as many times the patches, yet to be exported. Returns its release."""
+
+    def run(*words: object) -> str:
+        return subprocess.check_output(list(map(str, words)), cwd=checkout.parent, text=True)
+
+    shutil.copytree(DEFAULT_PATCHES, patches)
+    run(sys.executable, "-m", "scale_seq", "checkout", checkout, "--patches", patches)
+    git = (
+        "git",
+        "-C",
+        checkout,
+        "-c",
+        "user.name=benchmark",
+        "-c",
+        "user.email=benchmark@localhost",
+    )
+    count = (times - 1) * int(run(*git, "rev-list", "--count", "upstream..HEAD"))
+    files = sorted(checkout.glob("python/sglang/kernels/**/*.py"))
+    for index, file in zip(range(count), itertools.cycle(files)):
+        file.write_bytes(b"# %d\n" % index + file.read_bytes())
+        message = _MESSAGE.format(name=f"more-{index}")
+        run(*git, "commit", "--quiet", "--no-gpg-sign", "--message", message, file)
+    return Stack(patches).default_version
 
 
 def measure(plan: Plan) -> results.Run:

@@ -45,7 +45,17 @@ def test_features_are_timed_through_their_interfaces(tmp_path):
 @pytest.mark.slow
 def test_commands_are_timed_at_both_sizes(tmp_path):
     output = bench(tmp_path, "--commands", "--model", write_checkpoint(tmp_path / "model", 2))
-    for name in ("expand", "doctor", "verify", "revert", "apply", "status"):
+    for name in [
+        "expand",
+        "doctor",
+        "verify",
+        "revert",
+        "apply",
+        "status",
+        "export",
+        "checkout",
+        "rebase",
+    ]:
         assert all(float(cell) > 0 for cell in row(output, name))
 
 

@@ -34,6 +34,13 @@ def introspect(folder, modules, members):
     return json.loads(done.stdout.splitlines()[-1])
 
 
+@pytest.mark.parametrize("end", [0, -1], ids=["oldest", "newest"])
+def test_a_supported_release_needs_no_work(tmp_path, end):
+    """So a fork of it gets a report only of what the fork has changed."""
+    report = rebase(Stack(), list(Stack().releases)[end], folder=tmp_path / "rebased")
+    assert not report.needs_work
+
+
 def test_report_is_true(tmp_path, series):
     if find_target().claimed_version() != series.version:
         pytest.skip("importing the two trees needs the default release's dependencies")

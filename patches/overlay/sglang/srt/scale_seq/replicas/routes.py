@@ -47,10 +47,11 @@ async def as_one(proceed: Callable[..., Awaitable[Any]], manager: TokenizerManag
 
 @functools.cache
 def _hide_replicas() -> None:
-    real = tokenizer_control_mixin.get_parallel
-    tokenizer_control_mixin.get_parallel = lambda: (
-        _Seen(real(), dp_size=1) if _is_ours.get() else real()
-    )
+    if within(">=0.5.18"):  # for `scale-seq rebase`, which reads no early return
+        real = tokenizer_control_mixin.get_parallel
+        tokenizer_control_mixin.get_parallel = lambda: (
+            _Seen(real(), dp_size=1) if _is_ours.get() else real()
+        )
 
 
 def serialize_for_each(

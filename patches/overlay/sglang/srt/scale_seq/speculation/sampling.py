@@ -83,15 +83,15 @@ def _adjust_by_pipeline(
 
 def _adjust(batch: ScheduleBatch, sequences: Sequences, scored: Scored) -> None:
     """Penalties, the grammar and the bias, as at each place of the chain."""
-    from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
-
     info = batch.sampling_info  # this step's own copy
     if penalties.are_asked_for(batch.reqs):
         reqs = _widen(batch.reqs, scored.chains.shape[1])
         penalties.apply(scored.logits, reqs, _outputs(batch, sequences, scored))
     info.logit_bias = _widen(info.logit_bias, scored.chains.shape[1])
     info.grammar_mask = None
-    if batch.has_grammar:
+    if within("<1.0.1") and batch.has_grammar:  # a later release takes `_adjust_by_pipeline`
+        from sglang.srt.speculative.spec_utils import GrammarTree, build_grammar_vocab_mask
+
         info.grammar_mask = build_grammar_vocab_mask(
             reqs=batch.reqs,
             tree=GrammarTree.from_linear_chain(scored.chains),
