@@ -20,8 +20,8 @@ from benchmarks.specs import ServerSpec
 _OURS, _STOCK = "ours", "stock"
 _PARSERS = ("--tool-call-parser", "qwen", "--reasoning-parser", "qwen3")
 _ENGINE_PROGRAM = (sys.executable, "-m", "benchmarks.interfaces.engine")
-# Beside dummy weights, stock sglang reads no adapter's files.
-_NOT_ON_STOCK = ("adapters",)
+# Beside dummy weights, stock sglang reads no adapter's files. It stores so many pages too slowly.
+_NOT_ON_STOCK = ("adapters/", "stored-pages/large/")
 
 
 def measure(plan: Plan) -> results.Run:
@@ -59,8 +59,8 @@ def _list_servers(plan: Plan, shape: Shape, folder: Path) -> list[ServerSpec]:
         if is_engine:
             spec, kind = replace(spec, program=_ENGINE_PROGRAM), f"{kind}-{ENGINE}"
         servers.append(replace(spec, name=f"{_OURS}-{kind}"))
-        if not kind.startswith(_NOT_ON_STOCK):
-            servers.append(replace(spec, name=f"{_STOCK}-{kind}", streams=1))
+        if on_stock := frozenset(name for name in names if not name.startswith(_NOT_ON_STOCK)):
+            servers.append(replace(spec, name=f"{_STOCK}-{kind}", streams=1, only=on_stock))
     return servers
 
 

@@ -78,7 +78,7 @@ class Manager(compat.GraphSupport):
 
     def load(self, ref: LoRARef, build: Callable[[], tuple[Adapter, str]]) -> LoRAUpdateOutput:
         """On every rank or on none. Whatever goes wrong, the server stays as it was."""
-        adapter, checksum, fault = {}, "", None
+        adapter, checksum, fault = Adapter(), "", None
         try:
             self._check_place(ref)
             adapter, checksum = build()
