@@ -58,6 +58,13 @@ HOOKS.add(
     "A finished request's last step would write into the loaded page.",
 )
 HOOKS.add(
+    "before",
+    f"{SCHEDULER}.on_idle",
+    "self",
+    "storage.host_cache:finish_loads",
+    "An aborted request may leave a load that never starts, and an update then waits for ever.",
+)
+HOOKS.add(
     "after",
     f"{SCHEDULER}.on_idle",
     "self",

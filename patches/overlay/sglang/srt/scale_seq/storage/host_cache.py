@@ -35,6 +35,16 @@ def before_loading(controller: HiCacheController) -> None:
         _await_step(controller)
 
 
+def finish_loads(scheduler: Scheduler) -> None:
+    """When no batch runs. A prefix is queued for loading before its request is sure of a place.
+
+    Only a prefill starts the load, and only that prefill waits for it.
+    """
+    if scheduler.enable_hierarchical_cache and cache_controller(scheduler).load_queue:
+        scheduler.tree_cache.ready_to_load_host_cache()
+        scheduler.device_module.synchronize()
+
+
 def _await_step(controller: HiCacheController) -> None:
     """A copy follows all that is on the current stream. The host does not wait."""
     scheduler = state_of(controller, _Controller).scheduler

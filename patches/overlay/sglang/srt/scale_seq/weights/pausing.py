@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from sglang.srt.scale_seq.compat import scheduler as compat
 from sglang.srt.scale_seq.state import TokenizerState, state_of
+from sglang.srt.scale_seq.storage.host_cache import finish_loads
 
 if TYPE_CHECKING:
     from sglang.srt.managers.scheduler import Scheduler
@@ -49,6 +50,7 @@ def is_idle(proceed: Callable[[], bool], scheduler: Scheduler, for_health_check:
 
 def _settle(scheduler: Scheduler) -> None:
     """A paused scheduler does not look after the host cache's copies, or a queued turn's KV."""
+    finish_loads(scheduler)
     if scheduler.enable_hierarchical_cache:
         scheduler.tree_cache.check_hicache_events()
     for req in scheduler.waiting_queue:
