@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import logging
+import os
 from typing import TYPE_CHECKING, Any
+
+import torch
 
 from sglang.srt.scale_seq.compat import args as compat_args
 from sglang.srt.scale_seq.config import labels_of
@@ -43,6 +46,8 @@ def prepare(server_args: ServerArgs) -> None:
     changes |= _pools(args, model_config) | _graphs(args)
     changes |= speculation.settings(args) | disaggregation.settings(args)
     compat_args.change(server_args, changes)
+    if args.device == "cpu" and not torch.cuda.is_available():
+        _choose_cpu_engine()
 
 
 def activation_rows(server_args: ServerArgs, num_tokens: int) -> int:
@@ -70,6 +75,12 @@ def _refusals(args: ServerArgs, given: list[str], model_config: ModelConfig) -> 
     yield from refusals.caught(files.check_before_start, args, model_config)
     if features.LORA.is_on(launch_of(args, model_config)):
         yield from refusals.caught(lora.check_before_start, args, model_config)
+
+
+def _choose_cpu_engine() -> None:
+    """For the workers, which would call CUDA for a grammar's mask or a page's slots."""
+    for name in ("SGLANG_USE_CPU_ENGINE", "TRITON_INTERPRET"):
+        os.environ[name] = os.environ.get(name) or "1"
 
 
 def _pools(args: ServerArgs, model_config: ModelConfig) -> dict[str, Any]:
