@@ -6,7 +6,6 @@ import logging
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.lora.eviction_policy import get_eviction_policy
 from sglang.srt.managers.io_struct import LoRAUpdateOutput
 from sglang.srt.model_executor.runner_utils.capture_mode import get_capture_lora_variant
@@ -19,6 +18,7 @@ from sglang.srt.scale_seq.lora.evicted import MARK, Evicted
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
 from sglang.srt.scale_seq.lora.projections import AdaptedProjections
 from sglang.srt.scale_seq.model.layout import Layout
+from sglang.srt.scale_seq.ranks import from_each_rank
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Manager(compat.GraphSupport):
     def __init__(self, runner: ModelRunner) -> None:
         args, parallel = get_lora(), get_parallel()
         self.layout = Layout(runner.model_config.hf_config, parallel.tp_rank, parallel.tp_size)
-        self.dtype, self._ranks = runner.dtype, get_tp_group()
+        self.dtype = runner.dtype
         self._num_slots = getattr(args, compat.NUM_SLOTS)
         self._eviction = get_eviction_policy(getattr(args, compat.EVICTION_POLICY))
         self._slots: dict[str, int] = {}
@@ -45,7 +45,7 @@ class Manager(compat.GraphSupport):
         for ref in args.lora_paths:
             with flags.loading(ref.lora_path):
                 saved = flags.read_as_checked(ref.lora_path)
-                if len(set(self._from_each_rank(saved.checksum))) > 1:
+                if len(set(from_each_rank(saved.checksum))) > 1:
                     raise BadCheckpoint(CHANGED)
                 self._adapters[ref.lora_id] = flags.fitted(saved, args, self.layout, self.dtype)
         targets, max_rank = flags.room(args, list(self._adapters.values()))
@@ -85,7 +85,7 @@ class Manager(compat.GraphSupport):
             check_fits(adapter, self.memory_pool.max_rank, self.memory_pool.targets)
         except Exception as error:
             fault = str(error) if isinstance(error, BadCheckpoint) else repr(error)
-        faults, checksums = zip(*self._from_each_rank((fault, checksum)), strict=True)
+        faults, checksums = zip(*from_each_rank((fault, checksum)), strict=True)
         if fault := next(filter(None, faults), CHANGED if len(set(checksums)) > 1 else None):
             return self._reply(f"Hidden Decoding: cannot load {ref.lora_name}: {fault}.")
         if not ref.lora_path.startswith(MARK):
@@ -157,9 +157,6 @@ class Manager(compat.GraphSupport):
         if any(ref.lora_name == other.lora_name for other in self.lora_refs.values()):
             raise BadCheckpoint("it is already loaded; unload it first")  # sglang reads these words
         flags.check_pinned(self.num_pinned_loras + bool(ref.pinned), self._num_slots)
-
-    def _from_each_rank(self, value: Any) -> list[Any]:
-        return self._ranks.all_gather_object(value) if self._ranks.world_size > 1 else [value]
 
     def _reply(self, fault: str = "", checksum: str = "") -> LoRAUpdateOutput:
         """`agreement.py` takes the checksum out."""

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from sglang.srt.distributed.parallel_state import get_tp_group
 from sglang.srt.scale_seq.compat.release import RELEASE
 from sglang.srt.scale_seq.int4.calibration import calibration_of
+from sglang.srt.scale_seq.ranks import from_each_rank
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
@@ -50,9 +50,7 @@ def _digest(settings: Any, tensors: Iterable[torch.Tensor]) -> str:
     pieces = [piece for tensor in tensors for piece in _pieces(tensor.detach())]
     with ThreadPoolExecutor(_THREADS) as threads:
         own = list(threads.map(_describe, pieces))
-    ranks = get_tp_group()
-    shares = ranks.all_gather_object(own) if ranks.world_size > 1 else [own]
-    text = json.dumps([settings, shares], sort_keys=True, default=str)
+    text = json.dumps([settings, from_each_rank(own)], sort_keys=True, default=str)
     return hashlib.sha256(text.encode()).hexdigest()
 
 

@@ -23,6 +23,7 @@ from sglang.srt.model_executor.model_runner_components.weight_updater import Wei
 from sglang.srt.scale_seq.compat.scheduler import replica_of
 from sglang.srt.scale_seq.folders import Watch, resolved
 from sglang.srt.scale_seq.model import weights
+from sglang.srt.scale_seq.ranks import from_each_rank
 from sglang.srt.scale_seq.rules.checkpoint import BadCheckpoint
 from sglang.srt.scale_seq.weights.state import WeightState
 
@@ -211,7 +212,7 @@ class CheckedUpdater(WeightUpdater):
 
         if problem := self._rehearse(deliver_and_check, inbox):
             # A rank that could not read the call has no names, and all must note the same.
-            names = _from_each_rank([str(name) for name, _ in inbox.tensors] or announced)
+            names = from_each_rank([str(name) for name, _ in inbox.tensors] or announced)
             self.state.refuse(names[0] if all(names) else None)
             return self._rejected(problem)
         loader = _Loader(model)
@@ -232,10 +233,10 @@ class CheckedUpdater(WeightUpdater):
             torch.get_device_module(self.device).synchronize()
         except Exception as error:
             success, message = False, repr(error)
-        verdicts = _from_each_rank((success, message, bool(names)))
+        verdicts = from_each_rank((success, message, bool(names)))
         problems = [message for success, message, _ in verdicts if not success]
         if not problems:
-            self.state.receive(names, any(_from_each_rank(loader.changes_first_table)))
+            self.state.receive(names, any(from_each_rank(loader.changes_first_table)))
             if self.state.missing:
                 message += f" Requests get HTTP 503, as {self.state.gap()}"
             return True, message
@@ -259,16 +260,11 @@ class CheckedUpdater(WeightUpdater):
             success, message = False, str(error)
         except Exception as error:  # the request's fault, whatever it is: no weight has changed
             success, message = False, f"the update cannot be read ({error!r})"
-        return next(filter(None, _from_each_rank(self._obstacle() if success else message)), None)
+        return next(filter(None, from_each_rank(self._obstacle() if success else message)), None)
 
 
 def fields_of(updater: WeightUpdater) -> dict[str, Any]:
     return {field.name: getattr(updater, field.name) for field in dataclasses.fields(updater)}
-
-
-def _from_each_rank(value: Any) -> list[Any]:
-    group = get_tp_group()
-    return list(group.all_gather_object(value)) if group.world_size > 1 else [value]
 
 
 def _check_format(load_format: str | None, allowed: tuple[str | None, ...]) -> None:
