@@ -5,8 +5,9 @@ import torch
 from torch.nn.functional import silu
 
 from sglang.srt.scale_seq.kernels.gemm import choose, multiply
+from sglang.srt.scale_seq.kernels.gemm_small_m import empty_gained
 from sglang.srt.scale_seq.kernels.gemm_w4a16 import pack
-from sglang.srt.scale_seq.kernels.operands import Matrix
+from sglang.srt.scale_seq.kernels.operands import Matrix, Successor
 
 # Rows, features, and half of the weight's rows.
 ON_HOPPER = [
@@ -57,10 +58,40 @@ def check(device, dtype, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64)]
+    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64), (2, 2056, 8)]
 )
 def test_few_rows(check, dtype, rows, in_size, out_size):
     check(rows, in_size, out_size, dtype)
+
+
+@pytest.mark.parametrize("epilogue", ["stored", "gated"])
+@pytest.mark.parametrize(
+    ("rows", "in_size", "hidden"), [(1, 64, 40), (7, 2056, 80), (11, 256, 1096)]
+)
+def test_a_norm_between_two_gemms(device, dtype, assert_close, rows, in_size, hidden, epilogue):
+    """Rows differ in size, the smallest is near `eps`, and each has an outlier."""
+    inputs, _ = random_matrix(rows, in_size, 1e-3, device, dtype)
+    first, _ = random_matrix(hidden, in_size, in_size**-0.5, device, dtype)
+    second, exact_second = random_matrix(96, hidden, hidden**-0.5, device, dtype)
+    residual = (
+        torch.randn(rows, hidden, device=device) * torch.logspace(-4, 3, rows).to(device)[:, None]
+    )
+    residual[:, -1] *= 10
+    residual, gain, eps = residual.to(dtype), torch.randn(hidden, device=device, dtype=dtype), 1e-6
+    added = residual.double() + inputs.values.double() @ first.values.double().T
+
+    gained = empty_gained(residual, eps)
+    gained.squares.fill_(torch.nan)
+    multiply(inputs, first, residual, "added", Successor(second.values, gain, gained))
+    out = residual.new_empty(rows, 48 if epilogue == "gated" else 96)
+    multiply(gained, second, out, epilogue, Successor(first.values))
+
+    scales = (residual.double().square().mean(1, keepdim=True) + eps).rsqrt()
+    exact = gained.values.double() * scales @ exact_second.T
+    gate, up = exact.chunk(2, -1)
+    assert_close(residual, added)
+    assert_close(gained.values * scales, residual.double() * gain * scales)
+    assert_close(out, silu(gate) * up if epilogue == "gated" else exact)
 
 
 @pytest.mark.gpu

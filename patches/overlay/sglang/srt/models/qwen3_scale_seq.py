@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -21,6 +22,7 @@ from sglang.srt.scale_seq.config import labels_of, num_streams
 from sglang.srt.scale_seq.model import weights as weight_io
 from sglang.srt.scale_seq.model.embedding import StreamEmbedding
 from sglang.srt.scale_seq.model.layer import RowLayer
+from sglang.srt.scale_seq.model.projections import Residual
 from sglang.srt.scale_seq.model.quantised.methods import by_module
 from sglang.srt.scale_seq.model.rope import RowRotations
 
@@ -52,6 +54,8 @@ class Qwen3ScaleSeqModel(nn.Module):
             else PPMissingLayer()
             for index in range(config.num_hidden_layers)
         )
+        for layer, following in pairwise(self.layers[self.start_layer : self.end_layer]):
+            layer.precede(following)
         self.norm = (
             RMSNorm(config.hidden_size, eps=config.rms_norm_eps) if stage.is_last_rank else None
         )
@@ -91,10 +95,10 @@ class Qwen3ScaleSeqModel(nn.Module):
         start: int,
         end: int,
     ) -> torch.Tensor:
-        rotations = self.rotations(positions)
+        residual, rotations = Residual(rows), self.rotations(positions)
         for index in range(start, end):
-            rows = self.layers[index](rows, rotations, forward_batch)
-        return rows
+            residual = self.layers[index](residual, rotations, forward_batch)
+        return residual.rows
 
 
 class Qwen3ScaleSeqForCausalLM(nn.Module):

@@ -15,7 +15,7 @@ import torch
 
 from sglang.srt.scale_seq.kernels import gemm_persistent, gemm_small_m, gemm_tiled, gemm_w4a16
 from sglang.srt.scale_seq.kernels.gemm_tiled import Tiling
-from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix
+from sglang.srt.scale_seq.kernels.operands import Epilogue, Gained, Matrix, Successor
 
 _Gemm = Callable[[Matrix, Matrix, torch.Tensor, Epilogue], None]
 
@@ -37,12 +37,25 @@ _FOUR_BIT_TILES = {
 }
 
 
-def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> torch.Tensor:
+def is_small(num_rows: int, weight: Matrix) -> bool:
+    """Only such a product takes `Gained` rows and a `Successor`."""
+    return num_rows <= gemm_small_m.MAX_ROWS and not weight.has_four_bits
+
+
+def multiply(
+    inputs: Matrix | Gained,
+    weight: Matrix,
+    out: torch.Tensor,
+    epilogue: Epilogue,
+    successor: Successor | None = None,
+) -> torch.Tensor:
     """Write `inputs @ weight.T` to `out`, in the way that `epilogue` says."""
-    if weight.scales is not None and not weight.is_fp8:
+    if is_small(len(out), weight):
+        gemm_small_m.multiply(inputs, weight, out, epilogue, successor)
+        return out
+    assert isinstance(inputs, Matrix) and successor is None
+    if weight.has_four_bits:
         gemm = _for_four_bits(len(out))
-    elif len(out) <= gemm_small_m.MAX_ROWS:
-        gemm = gemm_small_m.multiply
     else:
         num_sms = torch.cuda.get_device_properties(out.device).multi_processor_count
         gemm = choose(len(out), *weight.values.shape, epilogue, weight.is_fp8, num_sms)

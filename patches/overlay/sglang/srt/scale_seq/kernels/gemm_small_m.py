@@ -1,7 +1,8 @@
 """A GEMM for so few rows that reading the weights is all that it costs.
 
-The aim is that memory never rests: a GEMM lets the next kernels start as it ends, and the
-next GEMM fetches its first weights while the norm between them runs.
+The aim is that memory never rests. As a GEMM ends, it lets the next kernels start and fetches the
+next GEMM's first weights. An RMS norm between two GEMMs needs no kernel: the first applies the
+norm's weight and sums the squares, and the second scales its product.
 """
 
 from __future__ import annotations
@@ -11,14 +12,16 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda as tl_cuda
 
-from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix
-from sglang.srt.scale_seq.kernels.pdl import pdl_options, prefetch_rows
+from sglang.srt.scale_seq.kernels.operands import Epilogue, Gained, Matrix, Successor
+from sglang.srt.scale_seq.kernels.pdl import pdl_options, prefetch_rows, prefetch_share
 
 MAX_ROWS = 16
 _BLOCK_OUT = 16
 _FEW_PROGRAMS = 200  # with fewer, each must keep more bytes in flight
 _MANY_FEATURES = 4096  # with fewer, long steps in FP8 would be too few to overlap
 _LINES_AHEAD = 8  # cache lines of each weight row; both fewer and more are slower
+_BYTES_AHEAD = 4 * 2**20  # of the next GEMM's weight
+_HELD_FEATURES = 2048  # so few fit in a program's registers
 
 
 @triton.jit
@@ -26,40 +29,62 @@ def _load_inside(addresses: tl.tensor, inside: tl.tensor, ALL_INSIDE: tl.constex
     return tl.load(addresses) if ALL_INSIDE else tl.load(addresses, inside, other=0.0)
 
 
-@triton.jit(do_not_specialize=["num_rows"])
+@triton.jit(do_not_specialize=["num_rows", "share_bytes"])
 def _linear(
     inputs: tl.tensor,
     row_scales: tl.tensor | None,
+    squares: tl.tensor | None,
     weight: tl.tensor,
     out_scales: tl.tensor | None,
     out: tl.tensor,
     num_rows: int,
+    next_weight: tl.tensor | None,
+    share_bytes: int,
+    gain: tl.tensor | None,
+    gained: tl.tensor | None,
+    out_squares: tl.tensor | None,
+    EPS: tl.constexpr,
     OUT_SIZE: tl.constexpr,
     IN_SIZE: tl.constexpr,
     GATED: tl.constexpr,
     ADD: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_OUT: tl.constexpr,
+    BLOCK_PARTS: tl.constexpr,
     SLICES: tl.constexpr,
     SLICE: tl.constexpr,
     LINES: tl.constexpr,
     PDL: tl.constexpr,
 ) -> None:
     EVEN: tl.constexpr = IN_SIZE % (SLICES * SLICE) == 0
+    ONE_STEP: tl.constexpr = IN_SIZE <= SLICES * SLICE
     row, column = tl.arange(0, BLOCK_ROWS), tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     held_row, held_column = tl.minimum(row, num_rows - 1), tl.minimum(column, OUT_SIZE - 1)
     columns = weight + held_column * IN_SIZE
-    if PDL:
+    # Each warp sums its own slice of every step's features.
+    slices, within = tl.arange(0, SLICES)[:, None, None] * SLICE, tl.arange(0, SLICE)
+    across, down = slices + within[None, None, :], slices + within[None, :, None]
+    weights = columns[None, :, None] + across  # [slices, out, features]
+    rows = inputs + held_row[None, None, :] * IN_SIZE + down
+    if ONE_STEP:
+        tile = _load_inside(weights, across < IN_SIZE, EVEN)
+    elif PDL:
         prefetch_rows(columns, IN_SIZE, LINES)
+    if gain is not None:
+        gains = tl.load(gain + held_column)[:, None]
+    if PDL:
         if GATED:
             prefetch_rows(columns + OUT_SIZE * IN_SIZE, IN_SIZE, LINES)
         tl_cuda.gdc_wait()
 
     # What the epilogue needs is loaded first, so that no program ends by waiting for memory.
-    target = out + row[None, :] * OUT_SIZE + column[:, None]
+    place = row[None, :] * OUT_SIZE + column[:, None]
     exists = (row < num_rows)[None, :] & (column < OUT_SIZE)[:, None]
     if ADD:
-        before = tl.load(target, exists)
+        before = tl.load(out + place, exists)
+    if squares is not None:
+        part = tl.arange(0, BLOCK_PARTS)[:, None]
+        parts = tl.load(squares + part * BLOCK_ROWS + row, part * BLOCK_OUT < IN_SIZE, other=0.0)
     scale, up_scale = 1.0, 1.0
     if out_scales is not None:
         row_scale = tl.load(row_scales + held_row)[None, :]
@@ -67,54 +92,77 @@ def _linear(
         if GATED:
             up_scale = row_scale * tl.load(out_scales + OUT_SIZE + held_column)[:, None]
 
-    # Each warp sums its own slice of every step's features.
-    slices, within = tl.arange(0, SLICES)[:, None, None] * SLICE, tl.arange(0, SLICE)
-    across, down = slices + within[None, None, :], slices + within[None, :, None]
-    weights = columns[None, :, None] + across  # [slices, out, features]
-    rows = inputs + held_row[None, None, :] * IN_SIZE + down
     sums = tl.zeros((SLICES, BLOCK_OUT, BLOCK_ROWS), tl.float32)
     up_sums = tl.zeros_like(sums)
     for start in range(0, IN_SIZE, SLICES * SLICE):
         x = _load_inside(rows + start, down < IN_SIZE - start, EVEN)
         inside = across < IN_SIZE - start
-        sums = tl.dot(_load_inside(weights + start, inside, EVEN), x, sums)
+        sums = tl.dot(tile if ONE_STEP else _load_inside(weights + start, inside, EVEN), x, sums)
         if GATED:
             up_weights = _load_inside(weights + OUT_SIZE * IN_SIZE + start, inside, EVEN)
             up_sums = tl.dot(up_weights, x, up_sums)
     if PDL:
         tl_cuda.gdc_launch_dependents()
+        if next_weight is not None:
+            prefetch_share(next_weight, share_bytes)
 
+    if squares is not None:
+        scale = tl.rsqrt(tl.sum(parts, 0) / IN_SIZE + EPS)[None, :]
+        up_scale = scale
     product = tl.sum(sums, 0) * scale
     if GATED:
         product = product * tl.sigmoid(product) * tl.sum(up_sums, 0) * up_scale
     if ADD:
         product += before
-    tl.store(target, product, exists)
+    tl.store(out + place, product, exists)
+    if gain is not None:
+        stored = tl.where(exists, product, 0.0).to(out.dtype.element_ty).to(tl.float32)
+        tl.store(gained + place, stored * gains, exists)
+        tl.store(out_squares + tl.program_id(0) * BLOCK_ROWS + row, tl.sum(stored * stored, 0))
 
 
-def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilogue) -> None:
+def empty_gained(rows: torch.Tensor, eps: float) -> Gained:
+    """For the GEMM that writes `rows` to fill."""
+    shape = triton.cdiv(rows.shape[1], _BLOCK_OUT), _block_rows(len(rows))
+    return Gained(torch.empty_like(rows), rows.new_empty(shape, dtype=torch.float32), eps)
+
+
+def multiply(
+    inputs: Matrix | Gained,
+    weight: Matrix,
+    out: torch.Tensor,
+    epilogue: Epilogue,
+    successor: Successor | None = None,
+) -> None:
     """For at most MAX_ROWS rows."""
     num_rows, in_size = inputs.values.shape
     num_programs = triton.cdiv(out.shape[1], _BLOCK_OUT)
-    if weight.scales is not None and epilogue != "added" and in_size < _MANY_FEATURES:
-        num_slices, slice_size, num_stages = 2, 256, 4
-    elif weight.scales is not None:
-        num_slices, slice_size, num_stages = (2, 512, 3) if epilogue == "stored" else (4, 256, 3)
-    elif epilogue == "added" and num_programs < _FEW_PROGRAMS:
-        num_slices, slice_size, num_stages = 4, 128, 4
-    else:
-        num_slices, slice_size, num_stages = 2, 256, 3
+    num_slices, slice_size, num_stages = _steps(in_size, num_programs, epilogue, weight.is_fp8)
+    values, scales, squares, eps = (
+        (inputs.values, None, *inputs[1:]) if isinstance(inputs, Gained) else (*inputs, None, 0.0)
+    )
+    next_weight, gain, gained = successor or (None, None, None)
+    ahead = 0 if next_weight is None else min(next_weight.nbytes, _BYTES_AHEAD)
+    share_bytes = ahead // num_programs // 128 * 128
     _linear[(num_programs,)](
-        *inputs,
+        values,
+        scales,
+        squares,
         *weight,
         out,
         num_rows,
+        next_weight if share_bytes else None,
+        share_bytes,
+        gain,
+        *(gained[:2] if gained else (None, None)),
+        EPS=eps,
         OUT_SIZE=out.shape[1],
         IN_SIZE=in_size,
         GATED=epilogue == "gated",
         ADD=epilogue == "added",
-        BLOCK_ROWS=8 if num_rows <= 8 else MAX_ROWS,
+        BLOCK_ROWS=_block_rows(num_rows),
         BLOCK_OUT=_BLOCK_OUT,
+        BLOCK_PARTS=triton.next_power_of_2(triton.cdiv(in_size, _BLOCK_OUT)),
         SLICES=num_slices,
         SLICE=slice_size,
         LINES=_LINES_AHEAD,
@@ -122,3 +170,20 @@ def multiply(inputs: Matrix, weight: Matrix, out: torch.Tensor, epilogue: Epilog
         num_stages=num_stages,
         **pdl_options(out.device),
     )
+
+
+def _block_rows(num_rows: int) -> int:
+    return 8 if num_rows <= 8 else MAX_ROWS
+
+
+def _steps(
+    in_size: int, num_programs: int, epilogue: Epilogue, is_fp8: bool
+) -> tuple[int, int, int]:
+    """The slices in a step, the features in a slice, and the stages."""
+    if is_fp8 and epilogue != "added" and in_size < _MANY_FEATURES:
+        return 2, 256, 4
+    if is_fp8:
+        return (2, 512, 3) if epilogue == "stored" else (4, 256, 3)
+    if epilogue == "added" and num_programs < _FEW_PROGRAMS:
+        return (8, 256, 1) if in_size <= _HELD_FEATURES else (4, 128, 4)
+    return 2, 256, 3

@@ -20,3 +20,23 @@ class Matrix(NamedTuple):
     @property
     def is_fp8(self) -> bool:
         return self.values.dtype == torch.float8_e4m3fn
+
+    @property
+    def has_four_bits(self) -> bool:
+        return self.scales is not None and not self.is_fp8
+
+
+class Gained(NamedTuple):
+    """Rows times an RMS norm's weight. A GEMM applies the norm's scale to its product."""
+
+    values: torch.Tensor  # [rows, features], contiguous
+    squares: torch.Tensor  # float32 [parts, rows or more]: of the rows before the weight
+    eps: float
+
+
+class Successor(NamedTuple):
+    """The GEMM after this one."""
+
+    weight: torch.Tensor
+    gain: torch.Tensor | None = None  # with it, this GEMM also fills `inputs`
+    inputs: Gained | None = None

@@ -35,3 +35,17 @@ def prefetch_rows(rows: tl.tensor, ROW_SIZE: tl.constexpr, LINES: tl.constexpr) 
     tl.inline_asm_elementwise(
         "prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [lines], tl.int32, False, 1
     )
+
+
+@triton.jit
+def prefetch_share(start: tl.tensor, share_bytes: tl.tensor) -> None:
+    """Start to bring this program's share of a tensor into L2. It is whole multiples of 16."""
+    tl.inline_asm_elementwise(
+        """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
+        @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",
+        "=&r,l,r",
+        [start.to(tl.int64) + tl.program_id(0) * share_bytes, share_bytes],
+        tl.int32,
+        False,
+        1,
+    )

@@ -14,6 +14,7 @@ from sglang.srt.scale_seq.kernels import lora as kernels
 from sglang.srt.scale_seq.kernels.lora import LoraSlots
 from sglang.srt.scale_seq.kernels.norm import norm_rows
 from sglang.srt.scale_seq.lora.pool import BASE, Pool
+from sglang.srt.scale_seq.model.projections import Residual
 
 if TYPE_CHECKING:
     from sglang.srt.layers.layernorm import RMSNorm
@@ -37,26 +38,26 @@ class AdaptedProjections(nn.Module):
                 fused, index, rows_per_token, self.batch_invariant
             )
 
-    def normed(self, rows: torch.Tensor, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
+    def normed(self, residual: Residual, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
         if (adapters := self._slots_of(linear)) is None:
-            return self.plain.normed(rows, norm, linear)
-        low = _shrink(_norm(rows, norm), adapters)
-        return _expand(self.plain.normed(rows, norm, linear), low, adapters)
+            return self.plain.normed(residual, norm, linear)
+        low = _shrink(_norm(residual.rows, norm), adapters)
+        return _expand(self.plain.normed(residual, norm, linear), low, adapters)
 
-    def gated(self, rows: torch.Tensor, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
+    def gated(self, residual: Residual, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
         if (adapters := self._slots_of(linear)) is None:
-            return self.plain.gated(rows, norm, linear)
-        low = _shrink(_norm(rows, norm), adapters)
-        return _expand(self.plain.normed(rows, norm, linear), low, adapters, gated=True)
+            return self.plain.gated(residual, norm, linear)
+        low = _shrink(_norm(residual.rows, norm), adapters)
+        return _expand(self.plain.normed(residual, norm, linear), low, adapters, gated=True)
 
-    def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> torch.Tensor:
+    def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> Residual:
         if (adapters := self._slots_of(linear)) is None:
             return self.plain.added(rows, inputs, linear)
         low = _shrink(inputs, adapters)
         if not self.is_split:
-            return _expand(self.plain.added(rows, inputs, linear), low, adapters)
+            return Residual(_expand(self.plain.added(rows, inputs, linear).rows, low, adapters))
         share = _expand(linear(inputs, skip_all_reduce=True)[0], low, adapters)  # one sum for both
-        return rows.add_(tensor_model_parallel_all_reduce(share))
+        return Residual(rows.add_(tensor_model_parallel_all_reduce(share)))
 
     def _slots_of(self, linear: LinearBase) -> LoraSlots | None:
         """The gate rounds otherwise here, so deterministic mode always comes this way."""

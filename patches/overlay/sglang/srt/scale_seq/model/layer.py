@@ -19,7 +19,7 @@ from sglang.srt.layers.linear import (
 from sglang.srt.layers.radix_attention import RadixAttention
 from sglang.srt.model_executor.forward_context import get_attn_backend
 from sglang.srt.scale_seq.config import num_streams
-from sglang.srt.scale_seq.model.projections import Projections
+from sglang.srt.scale_seq.model.projections import Projections, Residual
 from sglang.srt.scale_seq.model.rope import rotate
 
 if TYPE_CHECKING:
@@ -111,17 +111,28 @@ class RowLayer(nn.Module):
         down_proj = RowParallelLinear(mlp_size, hidden_size, **options(f"{prefix}.mlp.down_proj"))
         self.mlp = nn.ModuleDict({"gate_up_proj": gate_up_proj, "down_proj": down_proj})
         self.project = Projections()
+        self.project.successors = {
+            self.self_attn.qkv_proj: (self.self_attn.o_proj, None),
+            self.self_attn.o_proj: (gate_up_proj, self.post_attention_layernorm),
+            gate_up_proj: (down_proj, None),
+        }
+
+    def precede(self, layer: RowLayer) -> None:
+        self.project.successors[self.mlp["down_proj"]] = (
+            layer.self_attn.qkv_proj,
+            layer.input_layernorm,
+        )
 
     def forward(
-        self, rows: torch.Tensor, rotations: torch.Tensor, forward_batch: ForwardBatch
-    ) -> torch.Tensor:
-        """Overwrites `rows`, [tokens * n, hidden]. The last layer returns [tokens, hidden]."""
-        attention, project = self.self_attn, self.project
-        qkv = project.normed(rows, self.input_layernorm, attention.qkv_proj)
+        self, residual: Residual, rotations: torch.Tensor, forward_batch: ForwardBatch
+    ) -> Residual:
+        """Overwrites the rows, [tokens * n, hidden]. The last layer returns [tokens, hidden]."""
+        attention, project, rows = self.self_attn, self.project, residual.rows
+        qkv = project.normed(residual, self.input_layernorm, attention.qkv_proj)
         attended = attention(qkv, rotations, forward_batch)
         if self.is_last:  # every row's K and V are stored, and only the last stream goes on
             last = slice(attention.num_streams - 1, None, attention.num_streams)
             rows, attended = rows[last].contiguous(), attended[last].contiguous()
-        rows = project.added(rows, attended, attention.o_proj)
-        gated = project.gated(rows, self.post_attention_layernorm, self.mlp["gate_up_proj"])
-        return project.added(rows, gated, self.mlp["down_proj"])
+        residual = project.added(rows, attended, attention.o_proj)
+        gated = project.gated(residual, self.post_attention_layernorm, self.mlp["gate_up_proj"])
+        return project.added(residual.rows, gated, self.mlp["down_proj"])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import nn
 
@@ -10,10 +12,16 @@ from sglang.srt.layers.layernorm import RMSNorm
 from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec, get_parallel
-from sglang.srt.scale_seq.kernels.gemm import multiply
+from sglang.srt.scale_seq.kernels.gemm import is_small, multiply
+from sglang.srt.scale_seq.kernels.gemm_small_m import empty_gained
 from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
-from sglang.srt.scale_seq.kernels.operands import Matrix
+from sglang.srt.scale_seq.kernels.operands import Gained, Matrix, Successor
 from sglang.srt.scale_seq.model.quantised.w4a16 import W4A16Method
+
+
+class Residual(NamedTuple):
+    rows: torch.Tensor
+    gained: Gained | None = None  # for the next GEMM, if the last one did its norm
 
 
 class Projections(nn.Module):
@@ -31,27 +39,46 @@ class Projections(nn.Module):
             and get_parallel().tp_size == 1
             and not get_exec().deterministic.enable_deterministic_inference
         )
+        # For a linear, the one after it and the norm between them.
+        self.successors: dict[LinearBase, tuple[LinearBase, RMSNorm | None]] = {}
 
-    def normed(self, rows: torch.Tensor, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
+    def normed(self, residual: Residual, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
         """linear(norm(rows))"""
+        rows = residual.rows
         if (weight := self._weight(linear)) is None:
             return linear(norm(rows))[0]
         out = rows.new_empty(len(rows), weight.values.shape[-2])
-        return multiply(_normed(rows, norm, weight), weight, out, "stored")
+        successor = self._successor(linear, weight, out)
+        return multiply(_normed(residual, norm, weight), weight, out, "stored", successor)
 
-    def gated(self, rows: torch.Tensor, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
+    def gated(self, residual: Residual, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
         """silu(gate) * up, where gate and up are the halves of linear(norm(rows))"""
+        rows = residual.rows
         if (weight := self._weight(linear)) is None:
             return self.silu_and_mul(linear(norm(rows))[0])
         out = rows.new_empty(len(rows), weight.values.shape[-2] // 2)
-        return multiply(_normed(rows, norm, weight), weight, out, "gated")
+        successor = self._successor(linear, weight, out)
+        return multiply(_normed(residual, norm, weight), weight, out, "gated", successor)
 
-    def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> torch.Tensor:
+    def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> Residual:
         """rows + linear(inputs), written over `rows`"""
         if (weight := self._weight(linear)) is None:
-            return rows.add_(linear(inputs)[0])
+            return Residual(rows.add_(linear(inputs)[0]))
         operand = rows_to_fp8(inputs) if weight.is_fp8 else Matrix(inputs)
-        return multiply(operand, weight, rows, "added")
+        successor = self._successor(linear, weight, rows)
+        multiply(operand, weight, rows, "added", successor)
+        return Residual(rows, successor.inputs if successor else None)
+
+    def _successor(self, linear: LinearBase, weight: Matrix, out: torch.Tensor) -> Successor | None:
+        if not is_small(len(out), weight) or linear not in self.successors:
+            return None
+        following, norm = self.successors[linear]
+        if (next_weight := self._weight(following)) is None:
+            return None
+        # In float16, the rows times the norm's weight could overflow.
+        if norm is None or next_weight.values.dtype != torch.bfloat16:
+            return Successor(next_weight.values)
+        return Successor(next_weight.values, norm.weight, empty_gained(out, norm.variance_epsilon))
 
     def _weight(self, linear: LinearBase) -> Matrix | None:
         """If it is plain, of 4 bits, or FP8 with a scale an output and none fixed for inputs."""
@@ -71,7 +98,10 @@ class Projections(nn.Module):
         return Matrix(weight.t(), scales) if fits else None
 
 
-def _normed(rows: torch.Tensor, norm: RMSNorm, weight: Matrix) -> Matrix:
+def _normed(residual: Residual, norm: RMSNorm, weight: Matrix) -> Matrix | Gained:
+    rows, gained = residual
+    if gained:
+        return gained
     if not weight.is_fp8:
         return Matrix(norm_rows(rows, norm.weight, norm.variance_epsilon))
     return rows_to_fp8(rows, norm.weight, norm.variance_epsilon)

@@ -11,6 +11,7 @@ from torch import nn
 
 if TYPE_CHECKING:
     from sglang.srt.model_executor.model_runner import ModelRunner
+    from sglang.srt.scale_seq.model.projections import Residual
 
 
 def usual_layers(depth: int) -> list[int]:
@@ -31,14 +32,18 @@ def tap(runner: ModelRunner, layers: Sequence[int]) -> torch.Tensor:
             keep = functools.partial(_keep_input, store, runner.model_config.rows_per_token)
             body.layers[index].register_forward_pre_hook(keep)
         else:
-            body.layers[-1].register_forward_hook(functools.partial(_keep, store))
+            body.layers[-1].register_forward_hook(functools.partial(_keep_output, store))
     return states
 
 
-def _keep_input(store: torch.Tensor, streams: int, layer: nn.Module, inputs: Any) -> None:
-    _keep(store, layer, inputs, inputs[0][streams - 1 :: streams])
+def _keep_input(store: torch.Tensor, streams: int, _: nn.Module, inputs: Any) -> None:
+    _keep(store, inputs, inputs[0].rows[streams - 1 :: streams])
 
 
-def _keep(store: torch.Tensor, _: nn.Module, inputs: Any, last_rows: torch.Tensor) -> None:
+def _keep_output(store: torch.Tensor, _: nn.Module, inputs: Any, output: Residual) -> None:
+    _keep(store, inputs, output.rows)
+
+
+def _keep(store: torch.Tensor, inputs: Any, last_rows: torch.Tensor) -> None:
     *_, forward_batch = inputs
     store[forward_batch.out_cache_loc[: len(last_rows)]] = last_rows
