@@ -193,7 +193,7 @@ def adapters():
 
 def gemms():
     from sglang.srt.scale_seq.kernels import gemm
-    from sglang.srt.scale_seq.kernels.gemm_small_m import empty_gained
+    from sglang.srt.scale_seq.kernels.gemm_small_m import empty_partly_normed
     from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
     from sglang.srt.scale_seq.kernels.operands import Matrix, Successor
 
@@ -202,7 +202,7 @@ def gemms():
     norm_rows(empty(8, HIDDEN), empty(HIDDEN), 1e-6)
     rows_to_fp8(empty(8, MLP))
     residual, weight = empty(16, HIDDEN), empty(HIDDEN, HIDDEN)
-    successor = Successor(weight, empty(HIDDEN), empty_gained(residual, 1e-6))
+    successor = Successor(weight, empty(HIDDEN), empty_partly_normed(residual, 1e-6))
     gemm.multiply(Matrix(residual), Matrix(weight), residual, "added", successor)
     gemm.multiply(successor.inputs, Matrix(weight), empty(16, HIDDEN // 2), "gated")
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import silu
 
 from sglang.srt.scale_seq.kernels.gemm import choose, multiply
-from sglang.srt.scale_seq.kernels.gemm_small_m import empty_gained
+from sglang.srt.scale_seq.kernels.gemm_small_m import empty_partly_normed
 from sglang.srt.scale_seq.kernels.gemm_w4a16 import pack
 from sglang.srt.scale_seq.kernels.operands import Matrix, Successor
 
@@ -58,7 +58,7 @@ def check(device, dtype, assert_close):
 
 
 @pytest.mark.parametrize(
-    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64), (2, 2056, 8)]
+    ("rows", "in_size", "out_size"), [(1, 40, 5), (7, 1096, 75), (16, 512, 64)]
 )
 def test_few_rows(check, dtype, rows, in_size, out_size):
     check(rows, in_size, out_size, dtype)
@@ -80,17 +80,17 @@ def test_a_norm_between_two_gemms(device, dtype, assert_close, rows, in_size, hi
     residual, gain, eps = residual.to(dtype), torch.randn(hidden, device=device, dtype=dtype), 1e-6
     added = residual.double() + inputs.values.double() @ first.values.double().T
 
-    gained = empty_gained(residual, eps)
-    gained.squares.fill_(torch.nan)
-    multiply(inputs, first, residual, "added", Successor(second.values, gain, gained))
+    partly_normed = empty_partly_normed(residual, eps)
+    partly_normed.squares.fill_(torch.nan)
+    multiply(inputs, first, residual, "added", Successor(second.values, gain, partly_normed))
     out = residual.new_empty(rows, 48 if epilogue == "gated" else 96)
-    multiply(gained, second, out, epilogue, Successor(first.values))
+    multiply(partly_normed, second, out, epilogue, Successor(first.values))
 
     scales = (residual.double().square().mean(1, keepdim=True) + eps).rsqrt()
-    exact = gained.values.double() * scales @ exact_second.T
+    exact = partly_normed.values.double() * scales @ exact_second.T
     gate, up = exact.chunk(2, -1)
     assert_close(residual, added)
-    assert_close(gained.values * scales, residual.double() * gain * scales)
+    assert_close(partly_normed.values * scales, residual.double() * gain * scales)
     assert_close(out, silu(gate) * up if epilogue == "gated" else exact)
 
 

@@ -27,13 +27,6 @@ def server(tmp_path_factory):
         yield server
 
 
-def flushes(server):
-    deadline = time.monotonic() + 10
-    while not (reply := server.post("/flush_cache")).ok and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return reply.ok
-
-
 @pytest.mark.parametrize("mode", [None, "retract"], ids=["running", "paused"])
 def test_a_request_that_is_aborted_while_its_prefix_waits_to_be_loaded(server, rng, mode):
     prefix = random_prompt(rng, 3 * PAGE)
@@ -49,7 +42,7 @@ def test_a_request_that_is_aborted_while_its_prefix_waits_to_be_loaded(server, r
             assert server.post("/pause_generation", {"mode": mode}).ok
         assert server.post("/abort_request", {"abort_all": True}).ok
         waiting.result(), running.result()
-    has_flushed = flushes(server)
+    has_flushed = server.flushes_within(10)
     assert server.post("/continue_generation", {}).ok
     assert has_flushed
     assert_matches(Reference(server.model), [server.generate(prefix, 3)], FLOAT32)

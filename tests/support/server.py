@@ -176,6 +176,13 @@ class Server:
         response = self.post("/flush_cache?timeout=30")
         assert response.ok, response.text
 
+    def flushes_within(self, seconds):
+        """A flush is declined until the server is idle. Each try wakes a sleeping scheduler."""
+        deadline = time.monotonic() + seconds
+        while not (reply := self.post("/flush_cache")).ok and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return reply.ok
+
     def assert_idle(self):
         """Free + cached slots come back to the whole pool: sglang counts the rest as used."""
         deadline = time.monotonic() + 30

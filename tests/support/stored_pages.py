@@ -1,7 +1,6 @@
 """Servers that keep pages of KV in one folder, and what they must show on any device."""
 
 import random
-import time
 from pathlib import Path
 
 from support import cpu_host_cache
@@ -45,17 +44,10 @@ class Store:
         """How many tokens came from files. The answer must be right, and its pages get stored."""
         completion = self.server.generate(prompt, new_tokens, score_from=-1, **fields)
         assert_matches(self.reference, [completion], self.tolerance)
-        self._flush()
+        assert self.server.flushes_within(30), "the writes do not end"
         details = completion.meta["cached_tokens_details"] or {}
         assert details.get("storage", 0) == completion.meta["cached_tokens"]
         return completion.meta["cached_tokens"]
-
-    def _flush(self):
-        """It is declined until the pages are written. Each try wakes a sleeping scheduler."""
-        deadline = time.monotonic() + 30
-        while not self.server.post("/flush_cache").ok:
-            assert time.monotonic() < deadline, "the writes do not end"
-            time.sleep(0.05)
 
     def first_and_second(self, prompt, **fields):
         return [self.fetched(prompt, **fields) for _ in range(2)]

@@ -15,7 +15,7 @@ import torch
 
 from sglang.srt.scale_seq.kernels import gemm_persistent, gemm_small_m, gemm_tiled, gemm_w4a16
 from sglang.srt.scale_seq.kernels.gemm_tiled import Tiling
-from sglang.srt.scale_seq.kernels.operands import Epilogue, Gained, Matrix, Successor
+from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix, PartlyNormed, Successor
 
 _Gemm = Callable[[Matrix, Matrix, torch.Tensor, Epilogue], None]
 
@@ -38,12 +38,12 @@ _FOUR_BIT_TILES = {
 
 
 def is_small(num_rows: int, weight: Matrix) -> bool:
-    """Only such a product takes `Gained` rows and a `Successor`."""
+    """Only such a product takes `PartlyNormed` rows and a `Successor`."""
     return num_rows <= gemm_small_m.MAX_ROWS and not weight.has_four_bits
 
 
 def multiply(
-    inputs: Matrix | Gained,
+    inputs: Matrix | PartlyNormed,
     weight: Matrix,
     out: torch.Tensor,
     epilogue: Epilogue,

@@ -12,16 +12,15 @@ import triton
 import triton.language as tl
 from triton.language.extra import cuda as tl_cuda
 
-from sglang.srt.scale_seq.kernels.operands import Epilogue, Gained, Matrix, Successor
+from sglang.srt.scale_seq.kernels.operands import Epilogue, Matrix, PartlyNormed, Successor
 from sglang.srt.scale_seq.kernels.pdl import pdl_options, prefetch_rows, prefetch_share
 
 MAX_ROWS = 16
 _BLOCK_OUT = 16
 _FEW_PROGRAMS = 200  # with fewer, each must keep more bytes in flight
 _MANY_FEATURES = 4096  # with fewer, long steps in FP8 would be too few to overlap
-_LINES_AHEAD = 8  # cache lines of each weight row; both fewer and more are slower
+_LINES_AHEAD = {"stored": 4, "gated": 4, "added": 8}  # cache lines of each weight row
 _BYTES_AHEAD = 4 * 2**20  # of the next GEMM's weight
-_HELD_FEATURES = 2048  # so few fit in a program's registers
 
 
 @triton.jit
@@ -41,8 +40,8 @@ def _linear(
     next_weight: tl.tensor | None,
     share_bytes: int,
     gain: tl.tensor | None,
-    gained: tl.tensor | None,
-    out_squares: tl.tensor | None,
+    next_inputs: tl.tensor | None,
+    next_squares: tl.tensor | None,
     EPS: tl.constexpr,
     OUT_SIZE: tl.constexpr,
     IN_SIZE: tl.constexpr,
@@ -57,22 +56,13 @@ def _linear(
     PDL: tl.constexpr,
 ) -> None:
     EVEN: tl.constexpr = IN_SIZE % (SLICES * SLICE) == 0
-    ONE_STEP: tl.constexpr = IN_SIZE <= SLICES * SLICE
     row, column = tl.arange(0, BLOCK_ROWS), tl.program_id(0) * BLOCK_OUT + tl.arange(0, BLOCK_OUT)
     held_row, held_column = tl.minimum(row, num_rows - 1), tl.minimum(column, OUT_SIZE - 1)
     columns = weight + held_column * IN_SIZE
-    # Each warp sums its own slice of every step's features.
-    slices, within = tl.arange(0, SLICES)[:, None, None] * SLICE, tl.arange(0, SLICE)
-    across, down = slices + within[None, None, :], slices + within[None, :, None]
-    weights = columns[None, :, None] + across  # [slices, out, features]
-    rows = inputs + held_row[None, None, :] * IN_SIZE + down
-    if ONE_STEP:
-        tile = _load_inside(weights, across < IN_SIZE, EVEN)
-    elif PDL:
-        prefetch_rows(columns, IN_SIZE, LINES)
     if gain is not None:
         gains = tl.load(gain + held_column)[:, None]
     if PDL:
+        prefetch_rows(columns, IN_SIZE, LINES)
         if GATED:
             prefetch_rows(columns + OUT_SIZE * IN_SIZE, IN_SIZE, LINES)
         tl_cuda.gdc_wait()
@@ -92,12 +82,17 @@ def _linear(
         if GATED:
             up_scale = row_scale * tl.load(out_scales + OUT_SIZE + held_column)[:, None]
 
+    # Each warp sums its own slice of every step's features.
+    slices, within = tl.arange(0, SLICES)[:, None, None] * SLICE, tl.arange(0, SLICE)
+    across, down = slices + within[None, None, :], slices + within[None, :, None]
+    weights = columns[None, :, None] + across  # [slices, out, features]
+    rows = inputs + held_row[None, None, :] * IN_SIZE + down
     sums = tl.zeros((SLICES, BLOCK_OUT, BLOCK_ROWS), tl.float32)
     up_sums = tl.zeros_like(sums)
     for start in range(0, IN_SIZE, SLICES * SLICE):
         x = _load_inside(rows + start, down < IN_SIZE - start, EVEN)
         inside = across < IN_SIZE - start
-        sums = tl.dot(tile if ONE_STEP else _load_inside(weights + start, inside, EVEN), x, sums)
+        sums = tl.dot(_load_inside(weights + start, inside, EVEN), x, sums)
         if GATED:
             up_weights = _load_inside(weights + OUT_SIZE * IN_SIZE + start, inside, EVEN)
             up_sums = tl.dot(up_weights, x, up_sums)
@@ -117,18 +112,18 @@ def _linear(
     tl.store(out + place, product, exists)
     if gain is not None:
         stored = tl.where(exists, product, 0.0).to(out.dtype.element_ty).to(tl.float32)
-        tl.store(gained + place, stored * gains, exists)
-        tl.store(out_squares + tl.program_id(0) * BLOCK_ROWS + row, tl.sum(stored * stored, 0))
+        tl.store(next_inputs + place, stored * gains, exists)
+        tl.store(next_squares + tl.program_id(0) * BLOCK_ROWS + row, tl.sum(stored * stored, 0))
 
 
-def empty_gained(rows: torch.Tensor, eps: float) -> Gained:
+def empty_partly_normed(rows: torch.Tensor, eps: float) -> PartlyNormed:
     """For the GEMM that writes `rows` to fill."""
     shape = triton.cdiv(rows.shape[1], _BLOCK_OUT), _block_rows(len(rows))
-    return Gained(torch.empty_like(rows), rows.new_empty(shape, dtype=torch.float32), eps)
+    return PartlyNormed(torch.empty_like(rows), rows.new_empty(shape, dtype=torch.float32), eps)
 
 
 def multiply(
-    inputs: Matrix | Gained,
+    inputs: Matrix | PartlyNormed,
     weight: Matrix,
     out: torch.Tensor,
     epilogue: Epilogue,
@@ -138,14 +133,15 @@ def multiply(
     num_rows, in_size = inputs.values.shape
     num_programs = triton.cdiv(out.shape[1], _BLOCK_OUT)
     num_slices, slice_size, num_stages = _steps(in_size, num_programs, epilogue, weight.is_fp8)
-    values, scales, squares, eps = (
-        (inputs.values, None, *inputs[1:]) if isinstance(inputs, Gained) else (*inputs, None, 0.0)
-    )
-    next_weight, gain, gained = successor or (None, None, None)
+    if isinstance(inputs, PartlyNormed):
+        scales, squares, eps = None, inputs.squares, inputs.eps
+    else:
+        scales, squares, eps = inputs.scales, None, 0.0
+    next_weight, gain, next_inputs = successor or (None, None, None)
     ahead = 0 if next_weight is None else min(next_weight.nbytes, _BYTES_AHEAD)
     share_bytes = ahead // num_programs // 128 * 128
     _linear[(num_programs,)](
-        values,
+        inputs.values,
         scales,
         squares,
         *weight,
@@ -154,7 +150,7 @@ def multiply(
         next_weight if share_bytes else None,
         share_bytes,
         gain,
-        *(gained[:2] if gained else (None, None)),
+        *(next_inputs[:2] if next_inputs else (None, None)),
         EPS=eps,
         OUT_SIZE=out.shape[1],
         IN_SIZE=in_size,
@@ -165,7 +161,7 @@ def multiply(
         BLOCK_PARTS=triton.next_power_of_2(triton.cdiv(in_size, _BLOCK_OUT)),
         SLICES=num_slices,
         SLICE=slice_size,
-        LINES=_LINES_AHEAD,
+        LINES=_LINES_AHEAD[epilogue],
         num_warps=num_slices,
         num_stages=num_stages,
         **pdl_options(out.device),
@@ -185,5 +181,5 @@ def _steps(
     if is_fp8:
         return (2, 512, 3) if epilogue == "stored" else (4, 256, 3)
     if epilogue == "added" and num_programs < _FEW_PROGRAMS:
-        return (8, 256, 1) if in_size <= _HELD_FEATURES else (4, 128, 4)
+        return 4, 128, 4
     return 2, 256, 3

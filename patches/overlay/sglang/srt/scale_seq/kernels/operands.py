@@ -26,7 +26,7 @@ class Matrix(NamedTuple):
         return self.scales is not None and not self.is_fp8
 
 
-class Gained(NamedTuple):
+class PartlyNormed(NamedTuple):
     """Rows times an RMS norm's weight. A GEMM applies the norm's scale to its product."""
 
     values: torch.Tensor  # [rows, features], contiguous
@@ -39,4 +39,4 @@ class Successor(NamedTuple):
 
     weight: torch.Tensor
     gain: torch.Tensor | None = None  # with it, this GEMM also fills `inputs`
-    inputs: Gained | None = None
+    inputs: PartlyNormed | None = None

@@ -39,7 +39,7 @@ def prefetch_rows(rows: tl.tensor, ROW_SIZE: tl.constexpr, LINES: tl.constexpr) 
 
 @triton.jit
 def prefetch_share(start: tl.tensor, share_bytes: tl.tensor) -> None:
-    """Start to bring this program's share of a tensor into L2. It is whole multiples of 16."""
+    """Start to bring this program's share of a tensor into L2. The size is a multiple of 16."""
     tl.inline_asm_elementwise(
         """{ .reg .pred first; mov.u32 $0, %tid.x; setp.eq.u32 first, $0, 0;
         @first cp.async.bulk.prefetch.L2.global [$1], $2; }""",

@@ -114,7 +114,6 @@ class RowLayer(nn.Module):
         self.project.successors = {
             self.self_attn.qkv_proj: (self.self_attn.o_proj, None),
             self.self_attn.o_proj: (gate_up_proj, self.post_attention_layernorm),
-            gate_up_proj: (down_proj, None),
         }
 
     def precede(self, layer: RowLayer) -> None:

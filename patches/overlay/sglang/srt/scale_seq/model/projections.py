@@ -13,15 +13,15 @@ from sglang.srt.layers.linear import LinearBase
 from sglang.srt.layers.quantization.unquant import UnquantizedLinearMethod
 from sglang.srt.runtime_context import get_exec, get_parallel
 from sglang.srt.scale_seq.kernels.gemm import is_small, multiply
-from sglang.srt.scale_seq.kernels.gemm_small_m import empty_gained
+from sglang.srt.scale_seq.kernels.gemm_small_m import empty_partly_normed
 from sglang.srt.scale_seq.kernels.norm import norm_rows, rows_to_fp8
-from sglang.srt.scale_seq.kernels.operands import Gained, Matrix, Successor
+from sglang.srt.scale_seq.kernels.operands import Matrix, PartlyNormed, Successor
 from sglang.srt.scale_seq.model.quantised.w4a16 import W4A16Method
 
 
 class Residual(NamedTuple):
     rows: torch.Tensor
-    gained: Gained | None = None  # for the next GEMM, if the last one did its norm
+    partly_normed: PartlyNormed | None = None  # for the next GEMM, if the last one did its norm
 
 
 class Projections(nn.Module):
@@ -39,7 +39,8 @@ class Projections(nn.Module):
             and get_parallel().tp_size == 1
             and not get_exec().deterministic.enable_deterministic_inference
         )
-        # For a linear, the one after it and the norm between them.
+        # For a linear, the one after it and the norm between them. The gate has none: its
+        # programs do not end together, so they would fetch the next weights too early.
         self.successors: dict[LinearBase, tuple[LinearBase, RMSNorm | None]] = {}
 
     def normed(self, residual: Residual, norm: RMSNorm, linear: LinearBase) -> torch.Tensor:
@@ -57,8 +58,7 @@ class Projections(nn.Module):
         if (weight := self._weight(linear)) is None:
             return self.silu_and_mul(linear(norm(rows))[0])
         out = rows.new_empty(len(rows), weight.values.shape[-2] // 2)
-        successor = self._successor(linear, weight, out)
-        return multiply(_normed(residual, norm, weight), weight, out, "gated", successor)
+        return multiply(_normed(residual, norm, weight), weight, out, "gated")
 
     def added(self, rows: torch.Tensor, inputs: torch.Tensor, linear: LinearBase) -> Residual:
         """rows + linear(inputs), written over `rows`"""
@@ -78,7 +78,9 @@ class Projections(nn.Module):
         # In float16, the rows times the norm's weight could overflow.
         if norm is None or next_weight.values.dtype != torch.bfloat16:
             return Successor(next_weight.values)
-        return Successor(next_weight.values, norm.weight, empty_gained(out, norm.variance_epsilon))
+        return Successor(
+            next_weight.values, norm.weight, empty_partly_normed(out, norm.variance_epsilon)
+        )
 
     def _weight(self, linear: LinearBase) -> Matrix | None:
         """If it is plain, of 4 bits, or FP8 with a scale an output and none fixed for inputs."""
@@ -98,10 +100,10 @@ class Projections(nn.Module):
         return Matrix(weight.t(), scales) if fits else None
 
 
-def _normed(residual: Residual, norm: RMSNorm, weight: Matrix) -> Matrix | Gained:
-    rows, gained = residual
-    if gained:
-        return gained
+def _normed(residual: Residual, norm: RMSNorm, weight: Matrix) -> Matrix | PartlyNormed:
+    rows, partly_normed = residual
+    if partly_normed:
+        return partly_normed
     if not weight.is_fp8:
         return Matrix(norm_rows(rows, norm.weight, norm.variance_epsilon))
     return rows_to_fp8(rows, norm.weight, norm.variance_epsilon)
