@@ -54,7 +54,9 @@ class Qwen3ScaleSeqModel(nn.Module):
             else PPMissingLayer()
             for index in range(config.num_hidden_layers)
         )
-        for layer, following in pairwise(self.layers[self.start_layer : self.end_layer]):
+        for layer, following in pairwise(
+            each for each in self.layers if isinstance(each, RowLayer)
+        ):
             layer.precede(following)
         self.norm = (
             RMSNorm(config.hidden_size, eps=config.rms_norm_eps) if stage.is_last_rank else None
