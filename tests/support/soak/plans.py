@@ -189,9 +189,10 @@ def draw_plan(
     if fixed.chunked_prefill_size:
         drawn["--page-size"] = math.gcd(drawn["--page-size"], fixed.chunked_prefill_size)
     page = fixed.page_size or drawn["--page-size"]
-    chunk = drawn["--chunked-prefill-size"] = (
-        math.ceil(drawn["--chunked-prefill-size"] / page) * page
-    )
+    # Decoding requests take their tokens from a mixed chunk, and a prompt needs a whole page.
+    is_mixed = drawn.get("--enable-mixed-chunk") or "--enable-mixed-chunk" in fixed_flags
+    pages = max(math.ceil(drawn["--chunked-prefill-size"] / page), 2 if is_mixed else 1)
+    chunk = drawn["--chunked-prefill-size"] = pages * page
     drawn["--max-total-tokens"] = max(drawn["--max-total-tokens"], 16 * page)
     if fixed.disable_radix_cache:
         drawn["--enable-hierarchical-cache"] = False
