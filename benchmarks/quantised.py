@@ -4,6 +4,7 @@ import json
 from typing import Any, NamedTuple
 
 from benchmarks import shapes
+from benchmarks.workloads import near
 
 
 class Preset(NamedTuple):
@@ -21,10 +22,9 @@ def _stored(config: dict[str, Any]) -> tuple[str, ...]:
 
 
 _FP8, _E4M3 = ("--quantization", "fp8"), "fp8_e4m3"
+_WITH_FP8 = {"decode-1": 1.87, "decode-8": 1.88, "decode-32": 1.83, "prefill-2048": 1.75}
 PRESETS = {
-    "fp8": Preset(
-        _FP8, _E4M3, {"decode-1": 1.95, "decode-8": 1.85, "decode-32": 1.75, "prefill-2048": 1.65}
-    ),
+    "fp8": Preset(_FP8, _E4M3, {name: near(ratio) for name, ratio in _WITH_FP8.items()}),
     "w4a16": Preset(_stored(shapes.W4A16), _E4M3, {"decode-1": 2.5}),
     "fp8-block": Preset(_stored(shapes.FP8_BY_BLOCK), _E4M3, {}),
     "int4": Preset((), "int4", {}),

@@ -116,15 +116,22 @@ def test_every_server_gets_the_same_mixed_arrivals():
 def test_speed_ups_are_judged_against_their_targets():
     ours = server("ours", {"decode-1": [6.0, 6.5, 5.9], "pool": [30_000]})
     text = report(run(ours, server("baseline", {"decode-1": [7.5], "pool": [20_000]})))
-    assert "| 6.00 | 5.90 to 6.50 | 3 | 88% | 7.50 | 1.25× | 1.19×, met |" in text
-    assert "| 20,000 | 1.50× | 1.9×, missed |" in text
+    assert "| 6.00 | 5.90 to 6.50 | 3 | 88% | 7.50 | 1.25× | 1.196×, met |" in text
+    assert "| 20,000 | 1.50× | 1.872×, missed |" in text
     assert "another run" not in text
+
+
+@pytest.mark.parametrize(("loss", "verdict"), [(0.019, "met"), (0.021, "missed")])
+def test_a_speed_up_may_lose_two_percent(loss, verdict):
+    ours = server("ours", {"prefill-128": [30 / (1 - loss)]})
+    text = report(run(ours, server("baseline", {"prefill-128": [30 * 1.16]})))
+    assert f"×, {verdict} |" in text
 
 
 def test_fp8_has_no_floor_and_targets_of_its_own():
     fp8 = server("fp8", {"decode-1": [5.0]}, kv_cache_dtype="fp8_e4m3")
     text = report(run(fp8, server("baseline", {"decode-1": [7.5]})))
-    assert "| 5.00 |  | 1 |  | 7.50 | 1.50× | 1.95×, missed |" in text
+    assert "| 5.00 |  | 1 |  | 7.50 | 1.50× | 1.833×, missed |" in text
 
 
 def test_a_baseline_must_match_in_streams_and_card():
