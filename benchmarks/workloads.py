@@ -332,7 +332,7 @@ WORKLOADS: dict[str, Workload] = {
         Pool("pool", near(1.91)),
         Decode("decode-1", near(1.22), requests=1, prompt_tokens=512, new_tokens=128),
         Decode("decode-1-long", near(1.20), requests=1, prompt_tokens=4096, new_tokens=64),
-        Prefill("prefill-128", near(1.16), prompt_tokens=128),
+        Prefill("prefill-128", near(1.16), prompt_tokens=128, num_prompts=15),
         Prefill("prefill-2048", near(1.12), prompt_tokens=2048),
         Decode("decode-4", near(1.19), requests=4, prompt_tokens=512, new_tokens=128),
         Decode("decode-8", near(1.16), requests=8, prompt_tokens=512, new_tokens=128),
