@@ -98,7 +98,7 @@ def test_requests_are_those_that_define_the_workloads(full_run):
     requests = journal(full_run[0] / "ours", "prompt")
     sizes = Counter((len(r["prompt"]), len(r["output"])) for r in requests if len(r["prompt"]) > 99)
     chat = {(1024 + 96 + turn * (96 + 48), 48): 8 for turn in range(5)}
-    prefills = {(128, 1): 1 + 3, (2048, 1): 1 + 3}
+    prefills = {(128, 1): 1 + 15, (2048, 1): 1 + 3}
     decodes = {(512, 128): 1 + 32, (4096, 64): 1}
     assert sizes == chat | prefills | decodes | {(2049, 128): 32, (1024, 16): 48}
     assert len({tuple(r["prompt"]) for r in requests}) == len(requests)
@@ -190,7 +190,7 @@ def test_profiles_are_summarised_and_slow_workloads_run_once(tmp_path):
     assert done.returncode == 0, done.stdout
     profiles = {name: outcome["values"][0] for name, outcome in servers["ours"]["profiles"].items()}
     assert profiles["decode-1"]["kernels"] == [{"name": "gemm", "ms": 0.27, "count": 3}]
-    assert profiles["prefill-128"]["kernels"] == [{"name": "gemm", "ms": 1.8, "count": 20}]
+    assert profiles["prefill-128"]["kernels"] == [{"name": "gemm", "ms": 0.36, "count": 4}]
     assert len(servers["ours"]["workloads"]["decode-1"]["values"]) == 1
     assert "| `gemm` | 0.270 |" in (tmp_path / "r.md").read_text()
 
